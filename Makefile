@@ -1,0 +1,25 @@
+PYTHON ?= python3.11
+BIN := .venv/bin
+COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --python-platform x86_64-manylinux_2_35 pyproject.toml
+
+.PHONY: env lock lint test demo
+
+env: .venv/installed
+
+.venv/installed: requirements/dev.txt pyproject.toml
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet "$$(grep '^uv==' $<)"; }
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --compile-bytecode --requirements $<
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation --editable .
+	touch $@
+
+lock:
+	$(COMPILE) --extra cpu --extra operator --group dev --overrides requirements/cpu-overrides.txt -o requirements/dev.txt
+
+lint: env
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: env
+	$(BIN)/pytest

@@ -1,0 +1,1 @@
+"""Sample from a fleet of vLLM engines, and publish weights to it."""

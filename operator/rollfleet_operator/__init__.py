@@ -1,0 +1,1 @@
+"""The Kubernetes operator that turns RolloutClusters into running fleets."""

@@ -1,0 +1,1 @@
+"""What runs inside a fleet: the gateway and its engines."""
