@@ -1,0 +1,95 @@
+"""Decides how each kind of thing that a trainer may publish is read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from rollfleet.errors import WeightsError
+from rollfleet.weights.sources import folder
+from rollfleet.weights.sources.adapters import adapter_weights
+from rollfleet.weights.sources.base import Adapter, Source
+from rollfleet.weights.sources.held import Weight, is_sharded, part_of
+from rollfleet.weights.sources.layout import Shapes, unchanged
+from rollfleet.weights.sources.modules import module_weights
+from rollfleet.weights.sources.named import Renamer, checked, converted
+from rollfleet.weights.sources.ranks import team_of
+from rollfleet.weights.sources.sharing import agreed, first_rank_tensors, own_tensors
+from rollfleet.weights.sources.tree import Tree
+from rollfleet.weights.sources.units import Unit, steps_for, units_of
+
+
+def open_any(obj: Any, served: Shapes, adapters: bool, config: Mapping[str, Any] | None) -> Source:
+    if isinstance(obj, nn.Module):
+        return _open_module(obj, served, adapters)
+    renamer = Renamer(served, config)
+    if isinstance(obj, str | os.PathLike):
+        return _open_folder(Path(obj).expanduser(), renamer, adapters)
+    if isinstance(obj, Tensor) or not isinstance(obj, Iterable):
+        raise WeightsError(f"cannot publish a {type(obj).__name__}: give a module, named tensors or a folder")
+    pairs = obj.items() if isinstance(obj, Mapping) else obj
+    rest = checked(pairs)
+    first = list(islice(rest, 1))
+    if any(map(is_sharded, obj.values() if isinstance(obj, Mapping) else dict(first).values())):
+        return _open_sharded(list(chain(first, rest)), renamer, served)
+    if isinstance(pairs, Iterator):
+        return Source(_once(converted(chain(first, rest), renamer)), repeatable=False)
+    return Source(lambda: converted(checked(pairs), renamer))
+
+
+def _open_module(module: nn.Module, served: Shapes, adapters: bool) -> Source:
+    team, walkers = team_of(module), team_of(module, "walk")
+    config = None
+    with agreed(walkers):
+        tree = Tree(module)
+        if adapters and tree.peft_configs:
+            config, weights = adapter_weights(tree)
+            steps = unchanged({name: weight.shape for name, weight in weights.items()})
+        else:
+            weights = module_weights(tree)
+            steps = steps_for(tree.model, weights, served)
+        units = units_of(weights, steps, served if config is None else dict.fromkeys(weights, ()))
+    if config is None:
+        return Source(lambda: own_tensors(units, walkers), team=team)
+    tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in first_rank_tensors(units, walkers)}
+    return Source(adapter=Adapter(config, tensors), team=team)
+
+
+def _open_folder(path: Path, renamer: Renamer, adapters: bool) -> Source:
+    if not folder.holds_adapter(path):
+        files = folder.checkpoint_tensors(path)
+        return Source(lambda: converted(folder.read_checkpoint(files), renamer))
+    if not adapters:
+        raise WeightsError(f"{path} holds an adapter, but the fleet's manifest has no `lora`")
+    return Source(adapter=folder.read_adapter(path))
+
+
+def _open_sharded(pairs: list[tuple[str, Tensor]], renamer: Renamer, served: Shapes) -> Source:
+    team, walkers = team_of(dict(pairs)), team_of(dict(pairs), "walk")
+    with agreed(walkers):
+        weights: dict[str, Weight] = {}
+        for name, tensor in pairs:
+            if renamer.plain(name) in weights:
+                raise WeightsError(f"{name} was given twice")
+            weights[renamer.plain(name)] = Weight(tuple(tensor.shape), (part_of(tensor),))
+        steps = {tuple(step.inputs): step for step in (renamer.step(name, w.shape) for name, w in weights.items())}
+        if missing := [name for inputs in steps for name in inputs if name not in weights]:
+            raise WeightsError(f"{missing[0]} is missing")
+        units: list[Unit] = units_of(weights, list(steps.values()), served)
+    return Source(lambda: own_tensors(units, walkers), team=team)
+
+
+def _once(tensors: Iterator[tuple[str, Tensor]]) -> Callable[[], Iterator[tuple[str, Tensor]]]:
+    unread = [tensors]
+
+    def read() -> Iterator[tuple[str, Tensor]]:
+        if not unread:
+            raise WeightsError("the tensors must be read again, but an iterator can be read once: publish again")
+        return unread.pop()
+
+    return read
