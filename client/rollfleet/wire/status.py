@@ -4,12 +4,13 @@ from typing import Any, Literal
 
 import msgspec
 
-EngineState = Literal["pending", "starting", "syncing", "ready", "draining", "failed"]
+EngineState = Literal["starting", "syncing", "ready", "draining", "failed"]
 
 # Labels on Ray nodes. A node with a pool label holds one engine of that pool, or one host's share of one.
 POOL_LABEL = "rollfleet.dev/pool"
 POD_LABEL = "rollfleet.dev/pod"
 REPLICA_LABEL = "rollfleet.dev/replica"
+REVISION_LABEL = "rollfleet.dev/revision"
 
 
 class EngineStatus(msgspec.Struct, kw_only=True):
@@ -25,10 +26,10 @@ class EngineStatus(msgspec.Struct, kw_only=True):
     update_path: str | None = None
     standby: bool = False
     """Whether a warm replacement is waiting beside it."""
-    outdated: bool = False
-    """Whether it runs settings that the manifest no longer has."""
+    failures: int = 0
+    """Failed starts in a row."""
     reason: str | None = None
-    """Why it is pending, or why it last failed."""
+    """Why it last failed."""
 
 
 class PoolStatus(msgspec.Struct, kw_only=True):
@@ -42,29 +43,23 @@ class PoolStatus(msgspec.Struct, kw_only=True):
     """Why fewer engines are ready than are wanted."""
 
 
-class PodStatus(msgspec.Struct, kw_only=True):
-    """An engine pod that has joined the Ray cluster."""
-
-    name: str
-    pool: str
-    state: Literal["idle", "busy", "draining", "drained", "broken"]
-    """`idle` and `drained` pods hold no engine. A `broken` one has failed to start its engine several times."""
-    engine: str | None = None
-
-
 class FleetStatus(msgspec.Struct, kw_only=True):
     version: int
     ready: bool
     engines: list[EngineStatus]
     pools: list[PoolStatus]
-    pods: list[PodStatus] = []
+    drained: list[str] = []
+    """Pods that were asked to drain, and now hold no engine."""
     problem: str | None = None
     """Why the policy pool cannot sample."""
 
 
 class Wanted(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """The body of `PUT /v1/control/wanted`."""
+    """The body of `PUT /v1/fleet`, and the file that a gateway starts from."""
 
     spec: dict[str, Any]
+    revisions: dict[str, str] | None = None
+    """With these, pods decide how many engines run: one on each whole replica that is labelled with its pool's
+    revision. Without them, `replicas` decides."""
     drain: list[str] = []
     """Pods to empty and keep empty."""
