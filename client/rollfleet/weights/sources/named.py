@@ -75,8 +75,8 @@ def _model_steps(config_json: str, served: tuple[tuple[str, tuple[int, ...]], ..
     import transformers
 
     settings = json.loads(config_json)
-    kind = getattr(transformers, (settings.get("architectures") or [""])[0], None)
-    if not isinstance(kind, type) or not issubclass(kind, transformers.PreTrainedModel):
+    kind: Any = getattr(transformers, (settings.get("architectures") or [""])[0], None)
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         return {}
     config = kind.config_class.from_dict(settings)
     shapes = {name: tuple(tensor.shape) for name, tensor in empty_model(kind, config).state_dict().items()}

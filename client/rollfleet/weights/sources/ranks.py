@@ -15,7 +15,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _get_default_store
 
 from rollfleet.errors import UnavailableError
 from rollfleet.weights.sources.base import Alone, Team
@@ -23,6 +22,7 @@ from rollfleet.weights.sources.held import instance_of, is_sharded
 from rollfleet.weights.sources.tree import DDP, FSDP1, FSDP2
 
 T = TypeVar("T")
+c10d: Any = dist.distributed_c10d  # Its stubs leave out stores and back ends.
 
 # Shorter than NCCL's own ten minutes, so that a rank which publishes alone is told why before the job is ended.
 MEETING_TIMEOUT = timedelta(minutes=5)
@@ -40,7 +40,7 @@ class GlooTeam:
     def __init__(self, ranks: tuple[int, ...], purpose: str) -> None:
         self.rank, self.size = ranks.index(dist.get_rank()), len(ranks)
         # A connection of its own, since waiting on the trainer's would block its other threads.
-        self._store = dist.PrefixStore(f"rollfleet/{purpose}/{ranks}", _get_default_store().clone())
+        self._store = c10d.PrefixStore(f"rollfleet/{purpose}/{ranks}", c10d._get_default_store().clone())
         self._group: Any = None
         self._meeting = 0
 
@@ -62,10 +62,10 @@ class GlooTeam:
     def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         if self._group is None:
             self._meeting = self._store.add(MEETINGS, 0)
-            store = dist.PrefixStore(str(self._meeting), self._store)
-            self._group = dist.ProcessGroupGloo(store, self.rank, self.size, MEETING_TIMEOUT)
+            store = c10d.PrefixStore(str(self._meeting), self._store)
+            self._group = c10d.ProcessGroupGloo(store, self.rank, self.size, MEETING_TIMEOUT)
         received = [torch.empty_like(tensor) for _ in range(self.size)]
-        options = dist.distributed_c10d.AllgatherOptions()
+        options = c10d.AllgatherOptions()
         options.timeout = GATHER_TIMEOUT
         self._group.allgather([received], [tensor], options).wait()
         return received
@@ -86,13 +86,14 @@ def team_of(obj: object, purpose: str = "publish") -> Team:
 
 def _groups(obj: Any) -> Iterable[list[int]]:
     tensors = list(obj.values()) if isinstance(obj, Mapping) else []
-    for module in obj.modules() if isinstance(obj, torch.nn.Module) else ():
+    modules: Iterable[Any] = obj.modules() if isinstance(obj, torch.nn.Module) else ()
+    for module in modules:
         if instance_of(module, *FSDP2):
-            module.reshard()  # type: ignore[operator]
-        if instance_of(module, *FSDP1) and "HYBRID" in module.sharding_strategy.name:  # type: ignore[union-attr]
+            module.reshard()
+        if instance_of(module, *FSDP1) and "HYBRID" in module.sharding_strategy.name:
             yield list(range(dist.get_world_size()))
         elif instance_of(module, *DDP) or instance_of(module, *FSDP1):
-            yield dist.get_process_group_ranks(module.process_group)  # type: ignore[arg-type]
+            yield dist.get_process_group_ranks(module.process_group)
         tensors += module._parameters.values()
     for mesh in {tensor.device_mesh for tensor in tensors if is_sharded(tensor)}:
         yield mesh.mesh.flatten().tolist()
