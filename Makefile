@@ -23,3 +23,6 @@ lint: env
 
 test: env
 	$(BIN)/pytest
+
+demo: env
+	$(BIN)/python -m examples.demo $(if $(MODEL),--model "$(MODEL)") $(if $(STEPS),--steps "$(STEPS)")
