@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rollfleet.errors import WeightsError
 from rollfleet.weights.sources import folder
 from rollfleet.weights.sources.adapters import adapter_weights
-from rollfleet.weights.sources.base import Adapter, Source
+from rollfleet.weights.sources.base import Adapter, Source, Team
 from rollfleet.weights.sources.held import Weight, is_sharded, part_of
 from rollfleet.weights.sources.layout import Shapes, unchanged
 from rollfleet.weights.sources.modules import module_weights
@@ -23,10 +23,13 @@ from rollfleet.weights.sources.sharing import agreed, first_rank_tensors, own_te
 from rollfleet.weights.sources.tree import Tree
 from rollfleet.weights.sources.units import Unit, steps_for, units_of
 
+Share = Callable[[Sequence[Unit], Team], Iterator[tuple[str, Tensor]]]
 
-def open_any(obj: Any, served: Shapes, adapters: bool, config: Mapping[str, Any] | None) -> Source:
+
+def open_any(obj: Any, served: Shapes, adapters: bool, config: Mapping[str, Any] | None, shared: bool) -> Source:
+    share = own_tensors if shared else first_rank_tensors
     if isinstance(obj, nn.Module):
-        return _open_module(obj, served, adapters)
+        return _open_module(obj, served, adapters, share)
     renamer = Renamer(served, config)
     if isinstance(obj, str | os.PathLike):
         return _open_folder(Path(obj).expanduser(), renamer, adapters)
@@ -36,13 +39,13 @@ def open_any(obj: Any, served: Shapes, adapters: bool, config: Mapping[str, Any]
     rest = checked(pairs)
     first = list(islice(rest, 1))
     if any(map(is_sharded, obj.values() if isinstance(obj, Mapping) else dict(first).values())):
-        return _open_sharded(list(chain(first, rest)), renamer, served)
+        return _open_sharded(list(chain(first, rest)), renamer, served, share)
     if isinstance(pairs, Iterator):
         return Source(_once(converted(chain(first, rest), renamer)), repeatable=False)
     return Source(lambda: converted(checked(pairs), renamer))
 
 
-def _open_module(module: nn.Module, served: Shapes, adapters: bool) -> Source:
+def _open_module(module: nn.Module, served: Shapes, adapters: bool, share: Share) -> Source:
     team, walkers = team_of(module), team_of(module, "walk")
     config = None
     with agreed(walkers):
@@ -55,7 +58,7 @@ def _open_module(module: nn.Module, served: Shapes, adapters: bool) -> Source:
             steps = steps_for(tree.model, weights, served)
         units = units_of(weights, steps, served if config is None else dict.fromkeys(weights, ()))
     if config is None:
-        return Source(lambda: own_tensors(units, walkers), team=team)
+        return Source(lambda: share(units, walkers), team=team)
     tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in first_rank_tensors(units, walkers)}
     return Source(adapter=Adapter(config, tensors), team=team)
 
@@ -69,7 +72,7 @@ def _open_folder(path: Path, renamer: Renamer, adapters: bool) -> Source:
     return Source(adapter=folder.read_adapter(path))
 
 
-def _open_sharded(pairs: list[tuple[str, Tensor]], renamer: Renamer, served: Shapes) -> Source:
+def _open_sharded(pairs: list[tuple[str, Tensor]], renamer: Renamer, served: Shapes, share: Share) -> Source:
     team, walkers = team_of(dict(pairs)), team_of(dict(pairs), "walk")
     with agreed(walkers):
         weights: dict[str, Weight] = {}
@@ -81,7 +84,7 @@ def _open_sharded(pairs: list[tuple[str, Tensor]], renamer: Renamer, served: Sha
         if missing := [name for inputs in steps for name in inputs if name not in weights]:
             raise WeightsError(f"{missing[0]} is missing")
         units: list[Unit] = units_of(weights, list(steps.values()), served)
-    return Source(lambda: own_tensors(units, walkers), team=team)
+    return Source(lambda: share(units, walkers), team=team)
 
 
 def _once(tensors: Iterator[tuple[str, Tensor]]) -> Callable[[], Iterator[tuple[str, Tensor]]]:
