@@ -51,7 +51,8 @@ def part_of(tensor: Any) -> Part:
     """A plain tensor, or a DTensor as FSDP2 and tensor parallelism make them."""
     if not is_sharded(tensor):
         return Part(tuple(tensor.shape), tensor.dtype, tensor.requires_grad, tensor.detach)
-    device = torch.device(tensor.device_mesh.device_type)  # Not the shard's own, which may be offloaded.
+    offloaded = tensor.device.type != tensor.device_mesh.device_type
+    device = torch.device(tensor.device_mesh.device_type) if offloaded else tensor.device
     return Part(
         tuple(tensor.shape),
         tensor.dtype,
