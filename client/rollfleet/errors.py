@@ -45,3 +45,15 @@ class StoreError(RollfleetError):
     """The weight store cannot be opened, read or written."""
 
     status = 507
+
+
+class SampleError(RollfleetError):
+    """A sample could not be finished: its logprobs were not finite, or it crashed every engine that ran it."""
+
+    status = 422
+
+
+class TooLargeError(InvalidRequestError):
+    """A request is over a stated limit."""
+
+    status = 413

@@ -1,0 +1,3 @@
+from rollfleet.cli import app
+
+app(prog_name="rollfleet")

@@ -1,0 +1,80 @@
+"""The commands that run a fleet on this machine, and look after a running one."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollfleet.cli.options import Token, Url, reported_errors
+from rollfleet.errors import InvalidRequestError
+
+commands = typer.Typer()
+
+_STATUS_TIMEOUT_S = 5.0
+_COLUMNS = ("name", "pool", "state", "version", "update_path", "samples", "restarts", "node", "pid")
+
+
+@commands.command()
+def up(
+    file: Annotated[Path, typer.Argument(help="A RolloutCluster manifest.", show_default=False)],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port on loopback. 0 picks a free one.")] = 8000,
+    state_dir: Annotated[
+        Path | None, typer.Option(help="Holds published weights, the URL and the token. Default: .rollfleet/NAME.")
+    ] = None,
+    standby: Annotated[bool, typer.Option(help="Keep a warm replacement, of about 1.5 GB, for each engine.")] = True,
+) -> None:
+    """Run a manifest on this machine until interrupted. Takes its token from ROLLFLEET_TOKEN, or makes one."""
+    from rollfleet.manifest import read_manifest
+
+    with reported_errors():
+        cluster = read_manifest(file)
+        if not (find_spec("ray") and find_spec("vllm")):
+            raise InvalidRequestError("Running engines needs Ray and vLLM: install Rollfleet's gpu or cpu extra.")
+        from rollfleet_runtime.local.up import run_fleet
+
+        folder = (state_dir or Path(".rollfleet", cluster.metadata.name)).absolute()
+        raise typer.Exit(run_fleet(cluster.spec, port, folder, standby, typer.echo))
+
+
+@commands.command()
+def status(
+    url: Url = None,
+    token: Token = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the reply of /v1/status.")] = False,
+) -> None:
+    """Show the fleet's version and its engines."""
+    import msgspec
+    from rich.console import Console
+    from rich.table import Table
+
+    from rollfleet.client import Client
+
+    with reported_errors(), Client(url, token, _STATUS_TIMEOUT_S) as client:
+        fleet = client.status()
+    if as_json:
+        typer.echo(msgspec.json.format(msgspec.json.encode(fleet)).decode())
+        return
+    table = Table(*(column.upper().replace("_", " ") for column in _COLUMNS), box=None, pad_edge=False)
+    for engine in fleet.engines:
+        table.add_row(*("-" if (value := getattr(engine, column)) is None else str(value) for column in _COLUMNS))
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(f"Version {fleet.version}, " + ("ready" if fleet.ready else f"not ready: {fleet.problem}"))
+    console.print(table)
+    for pool in fleet.pools:
+        problem = f" ({pool.problem})" if pool.problem else ""
+        console.print(f"{pool.name}: {pool.ready} of {pool.replicas} ready, {pool.waiting} samples waiting{problem}")
+
+
+@commands.command()
+def drain(
+    engine: Annotated[str, typer.Argument(help="An engine's name, as `status` shows it.")],
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Move an engine's samples elsewhere and stop it. The fleet then starts a new one."""
+    from rollfleet.client import Client
+
+    with reported_errors(), Client(url, token) as client:
+        client.drain(engine)
+    typer.echo(f"Drained {engine}.")

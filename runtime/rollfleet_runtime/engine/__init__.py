@@ -1,0 +1,1 @@
+"""One engine. All use of vLLM is in this package."""

@@ -1,0 +1,123 @@
+"""An engine: vLLM's `AsyncLLM`, its connection to the gateway, and the watch on its progress."""
+
+import asyncio
+import gc
+import logging
+import os
+import secrets
+from collections.abc import Awaitable
+from typing import Any, Self
+
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from rollfleet_runtime.engine.config import build_config
+from rollfleet_runtime.engine.processes import read_activity
+from rollfleet_runtime.engine.prompts import Prompts
+from rollfleet_runtime.engine.requests import RequestMaker
+from rollfleet_runtime.engine.sampler import Sampler
+from rollfleet_runtime.engine.stalls import StallJudge
+from rollfleet_runtime.engine.weights import EngineWeights
+from rollfleet_runtime.link.connection import ToGateway, listen
+from rollfleet_runtime.link.messages import HEARTBEAT_S, Broken
+from rollfleet_runtime.link.settings import EngineInfo, EngineSettings, Rendezvous
+
+log = logging.getLogger(__name__)
+
+_DEAD = "vLLM's core process or one of its ranks has died"
+
+
+class Engine:
+    def __init__(
+        self, llm: Any, settings: EngineSettings, tasks: tuple[str, ...], weights: EngineWeights | None
+    ) -> None:
+        self.weights = weights
+        self.prompts = Prompts(llm.renderer, generates="generate" in tasks)
+        self._llm = llm
+        self._maker = RequestMaker(llm, tasks, self.prompts, weights)
+        self._judge = StallJudge(settings.device)
+        self._sampler: Sampler | None = None
+        self._progressed = True
+        self._broken: str | None = None
+        self._tasks = [asyncio.create_task(self._or_break(work)) for work in (self._read_steps(), self._beat())]
+
+    @classmethod
+    async def start(cls, settings: EngineSettings, meeting: Rendezvous) -> Self:
+        def build() -> Any:
+            # Built outside the event loop, AsyncLLM starts no reader of the core's outputs, and leaves them to us.
+            return AsyncLLM.from_vllm_config(build_config(settings, meeting, 0), disable_log_stats=True)
+
+        llm = await asyncio.to_thread(build)
+        await llm.update_weight_version("0")
+        weights = await EngineWeights.start(llm, settings.on_weight_update) if settings.policy else None
+        # A full collection over vLLM's modules would stall sampling for most of a second.
+        gc.freeze()
+        return cls(llm, settings, await llm.get_supported_tasks(), weights)
+
+    async def listen(self, address: str) -> EngineInfo:
+        secret = secrets.token_bytes(32)
+        self._server = await listen(address, secret, self._serve)
+        return EngineInfo(
+            address=address,
+            port=self._server.sockets[0].getsockname()[1],
+            secret=secret,
+            pid=os.getpid(),
+            max_num_seqs=self._llm.vllm_config.scheduler_config.max_num_seqs,
+            limits=self._maker.limits,
+        )
+
+    async def _serve(self, gateway: ToGateway) -> None:
+        """A new gateway takes over from the last, whose node may have vanished without closing its connection."""
+        if self._sampler is not None:
+            self._sampler.gateway.close()
+        self._sampler = sampler = Sampler(self._llm, self._maker, gateway)
+        self._report()
+        await self._or_break(sampler.obey())
+
+    async def _read_steps(self) -> None:
+        while True:
+            step = await self._llm.engine_core.get_output_async()
+            self._progressed = True
+            if self._sampler is not None:
+                await self._sampler.absorb(step)
+
+    async def _beat(self) -> None:
+        probe: asyncio.Task[None] | None = None
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            self._report()
+            if self._llm.errored:
+                raise EngineDeadError
+            if self._progressed:
+                self._progressed = False
+                self._judge.progressed()
+            elif probe is None or probe.done():
+                probe = asyncio.create_task(self._or_break(self._ask_every_rank()))
+            else:
+                activity = await asyncio.to_thread(read_activity)
+                if reason := self._judge.silent(activity, updating=bool(self.weights and self.weights.updating)):
+                    self._break(reason)
+
+    async def _ask_every_rank(self) -> None:
+        """Answered between steps, so it also shows progress in a chunked prefill, which has no outputs."""
+        await self._llm.collective_rpc("check_health")
+        self._progressed = True
+
+    async def _or_break(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except EngineDeadError:
+            self._break(_DEAD)
+        except Exception as error:
+            log.exception("The engine failed")
+            self._break(f"{type(error).__name__}: {error}")
+
+    def _break(self, reason: str) -> None:
+        self._broken = self._broken or reason
+        self._report()
+
+    def _report(self) -> None:
+        if self._sampler is not None:
+            self._sampler.report_progress()
+            if self._broken:
+                self._sampler.gateway.send(Broken(self._broken))

@@ -1,0 +1,26 @@
+"""The environment variables of an engine's processes, set before vLLM is imported."""
+
+import os
+
+from rollfleet_runtime.link.settings import EngineSettings
+
+# `rollfleet up` starts Ray with a home of its own, and names the user's here.
+REAL_HOME = "ROLLFLEET_USER_HOME"
+
+
+def prepare_environment(settings: EngineSettings, gpus: list[str], address: str) -> None:
+    if home := os.environ.get(REAL_HOME):
+        os.environ["HOME"] = home
+    # Kubernetes sets this for a Service named vllm, and vLLM would take it for a port of its own.
+    os.environ.pop("VLLM_PORT", None)
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    # Without an address, vLLM finds one by aiming a socket at a public DNS server.
+    os.environ.setdefault("VLLM_HOST_IP", address)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    if settings.hosts == 1 or address.startswith("127."):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    if settings.device == "cpu":
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ["OMP_NUM_THREADS"] = str(settings.cpu_threads)

@@ -1,0 +1,92 @@
+"""Starts vLLM's processes by forking a server that has already imported vLLM, which is most of an engine's start.
+
+In a Ray actor vLLM would spawn each one, and each would import everything again. The server never touches a device, so
+forking it is safe, as is forking ranks from the core: that is vLLM's default outside Ray.
+"""
+
+import importlib
+import logging
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import forkserver
+from multiprocessing.context import BaseContext, ForkServerContext, ForkServerProcess
+from pathlib import Path
+from typing import Any
+
+from rollfleet.errors import UnavailableError
+from rollfleet_runtime.link.settings import Device
+
+_ERRORS_FILE = "ROLLFLEET_START_ERRORS"
+_PRELOADED = ["ray", "vllm.v1.engine.async_llm", "vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor", __name__]
+# A GPU worker's imports may initialise CUDA, which does not survive a fork.
+_PRELOADED_ON_CPU = ["vllm.v1.worker.cpu_worker", "vllm.v1.worker.cpu_model_runner"]
+
+
+class ForkedProcess(ForkServerProcess):
+    """Unlike its base, it inherits the environment as it is now rather than as it was when the server started."""
+
+    def start(self) -> None:
+        self._environment = dict(os.environ)
+        super().start()
+
+    def run(self) -> None:
+        os.environ.clear()
+        os.environ.update(self._environment)
+        _give_vllm("vllm.v1.executor.multiproc_executor", multiprocessing.get_context("fork"))
+        _record_errors()
+        super().run()
+
+
+class _Context(ForkServerContext):
+    Process = ForkedProcess
+
+
+def start_server(device: Device) -> None:
+    """Returns at once, while the server imports."""
+    multiprocessing.set_forkserver_preload(_PRELOADED + (_PRELOADED_ON_CPU if device == "cpu" else []))
+    forkserver.ensure_running()
+
+
+def use_server() -> None:
+    """Wait until the server can fork, and have vLLM start its core there, unless the user asked for spawning."""
+    if os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") != "spawn":
+        _give_vllm("vllm.v1.engine.utils", _Context())
+    probe = ForkedProcess()
+    probe.start()
+    probe.join()
+
+
+@contextmanager
+def root_cause() -> Iterator[None]:
+    """vLLM reports a failed start as "see root cause above". Raise the first error that its processes logged."""
+    with tempfile.NamedTemporaryFile("r", prefix="rollfleet-errors-") as errors:
+        os.environ[_ERRORS_FILE] = errors.name
+        try:
+            yield
+        except Exception as error:
+            raise UnavailableError(errors.readline().strip() or _summary(error)) from None
+
+
+def _give_vllm(module: str, context: BaseContext) -> None:
+    vars(importlib.import_module(module))["get_mp_context"] = lambda: context
+
+
+def _record_errors() -> None:
+    make_record = logging.getLogRecordFactory()
+    errors = Path(os.environ.get(_ERRORS_FILE, ""))
+
+    def record_and_note(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        if record.levelno >= logging.ERROR and record.exc_info and record.exc_info[1] and errors.is_file():
+            with errors.open("a") as file:
+                print(_summary(record.exc_info[1]), file=file)
+        return record
+
+    logging.setLogRecordFactory(record_and_note)
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:1000]

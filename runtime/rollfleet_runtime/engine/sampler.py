@@ -1,0 +1,129 @@
+"""Runs one gateway's orders on vLLM's core.
+
+It reads the core's outputs itself. vLLM's output processor builds objects for each token, which costs several times as
+much as appending to arrays.
+"""
+
+import asyncio
+from itertools import count
+from typing import Any
+
+import msgspec
+import numpy as np
+from vllm.v1.engine import FinishReason
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from rollfleet.errors import InvalidRequestError, RollfleetError, SampleError
+from rollfleet.wire.failure import Failure
+from rollfleet.wire.samples import Completion, Tokens
+from rollfleet_runtime.engine.progress import ProgressWriter
+from rollfleet_runtime.engine.requests import RequestMaker
+from rollfleet_runtime.engine.running import Running, pack
+from rollfleet_runtime.link.connection import ToGateway
+from rollfleet_runtime.link.messages import Done, Failed, HandedBack, Recall, Run
+
+# Tickets start again with each gateway, so they cannot name requests in the core.
+_request_numbers = count()
+
+
+class Sampler:
+    def __init__(self, llm: Any, maker: RequestMaker, gateway: ToGateway) -> None:
+        self.gateway = gateway
+        self._core = llm.engine_core
+        self._tokenizer = llm.tokenizer
+        self._maker = maker
+        self._running: dict[str, Running] = {}
+        self._request_ids: dict[int, str] = {}
+        self._progress = ProgressWriter()
+
+    async def obey(self) -> None:
+        """Carry out orders in turn until the connection ends. Then no one wants the samples, so drop them."""
+        try:
+            async for orders in self.gateway.frames():
+                for order in orders:
+                    if isinstance(order, Run):
+                        await self._start(order)
+                    else:
+                        await self._withdraw(order.tickets, hand_back=isinstance(order, Recall))
+        finally:
+            await self._withdraw(list(self._request_ids), hand_back=False)
+
+    def report_progress(self) -> None:
+        self.gateway.send(self._progress.write(self._running.values()))
+
+    async def absorb(self, step: Any) -> None:
+        version = int(step.weight_version or 0)
+        # vLLM 0.36 packs a step's logprobs into one array.
+        packed = getattr(step, "packed_logprobs", None)
+        cut_short = []
+        for position, output in enumerate(step.outputs):
+            sample = self._running.get(output.request_id)
+            if sample is None:
+                continue
+            try:
+                if new_ids := output.new_token_ids:
+                    rows = packed.slice_request(position, len(new_ids)) if packed else output.new_logprobs
+                    sample.extend(new_ids, rows, version, output.finish_reason == FinishReason.STOP)
+                if (scored := output.new_prompt_logprobs_tensors) is not None:
+                    sample.note_prompt_logprobs(np.asarray(scored[0]), np.asarray(scored[1]))
+                if output.routed_experts is not None:
+                    sample.note_experts(output.routed_experts)
+                if output.finish_reason is None and sample.stop_string is None:
+                    continue
+                self._finish(sample, output)
+            except SampleError as error:
+                self.gateway.send(Failed(sample.ticket, Failure.of(error)))
+            self._forget(sample)
+            if output.finish_reason is None:
+                cut_short.append(output.request_id)
+        if cut_short:
+            await self._core.abort_requests_async(cut_short)
+
+    def _finish(self, sample: Running, output: Any) -> None:
+        reason = output.finish_reason
+        if output.pooling_output is not None:
+            scores = output.pooling_output.float().numpy().ravel()
+            if not np.isfinite(scores).all():
+                raise SampleError("its score is not finite.")
+            completion = Completion(Tokens(), "stop", scores=pack(scores))
+        elif sample.stop_string or reason == FinishReason.STOP or len(sample.ids) >= sample.limit:
+            completion = sample.complete(reason == FinishReason.STOP, output.stop_reason, self._tokenizer)
+        elif reason in (FinishReason.LENGTH, FinishReason.ABORT):
+            self.gateway.send(HandedBack(sample.ticket, sample.tokens()))
+            return
+        else:
+            raise SampleError(f"vLLM ended a sample with the reason '{reason}'. The engine's log says why.")
+        self.gateway.send(Done(sample.ticket, msgspec.Raw(msgspec.msgpack.encode(completion))))
+
+    async def _start(self, run: Run) -> None:
+        try:
+            prompt = await self._maker.prompt_of(run)
+            for leg in run.legs:
+                request_id = str(next(_request_numbers))
+                sample, request = await self._maker.make(request_id, run, leg, prompt)
+                self._running[request_id] = sample
+                self._request_ids[leg.ticket] = request_id
+                await self._core.add_request_async(request)
+        except EngineDeadError:
+            return
+        except Exception as error:
+            refusal = error if isinstance(error, RollfleetError) else InvalidRequestError(str(error) or repr(error))
+            self.gateway.send(Failed(run.legs[-1].ticket, Failure.of(refusal)))
+        await asyncio.sleep(0)
+
+    async def _withdraw(self, tickets: list[int], hand_back: bool) -> None:
+        withdrawn = []
+        for ticket in tickets:
+            if (request_id := self._request_ids.get(ticket)) is None:
+                continue
+            sample = self._running[request_id]
+            if hand_back:
+                if sample.ids and not sample.movable:
+                    continue
+                self.gateway.send(HandedBack(ticket, sample.tokens()))
+            self._forget(sample)
+            withdrawn.append(request_id)
+        await self._core.abort_requests_async(withdrawn)
+
+    def _forget(self, sample: Running) -> None:
+        del self._running[self._request_ids.pop(sample.ticket)]

@@ -1,0 +1,1 @@
+"""Where engines run, and keeping them alive."""

@@ -1,0 +1,105 @@
+"""The gateway program. Stopping it leaves the engines running, and the next gateway adopts them."""
+
+import argparse
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import msgspec
+import ray
+from aiohttp import web
+
+from rollfleet.errors import AuthenticationError, RollfleetError
+from rollfleet.wire.status import Wanted
+from rollfleet_runtime.fleet.fleet import Fleet
+from rollfleet_runtime.fleet.ray_cluster import NAMESPACE, RayCluster
+from rollfleet_runtime.gateway import REFUSED_EXIT_CODE
+from rollfleet_runtime.gateway.app import build_app, spec_of
+from rollfleet_runtime.gateway.weight_routes import weight_routes
+from rollfleet_runtime.handover.routes import handover_routes
+from rollfleet_runtime.weights.service import WeightService
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="The token comes from ROLLFLEET_TOKEN.")
+    parser.add_argument("--wanted", type=Path, required=True, help="JSON, as in the body of PUT /v1/fleet")
+    parser.add_argument("--state-dir", type=Path, required=True, help="holds the weight store")
+    parser.add_argument("--ray-address", required=True)
+    parser.add_argument("--url", required=True, help="how engines reach this gateway")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--listen-fd", type=int, help="an inherited socket to serve on, in place of host and port")
+    parser.add_argument("--attached", action="store_true", help="stop, engines included, when standard input closes")
+    return parser.parse_args()
+
+
+async def serve(options: argparse.Namespace, token: str) -> None:
+    wanted = msgspec.json.decode(options.wanted.read_bytes(), type=Wanted)
+    spec = spec_of(wanted)
+    fleet = Fleet(spec, RayCluster(), standby=os.environ.get("ROLLFLEET_STANDBY") != "0")
+    fleet.want(spec, wanted.revisions, wanted.drain)
+    async with AsyncExitStack() as cleanup:
+        fleet.weights = weights = await WeightService.open(spec, options.state_dir, options.url, token, fleet.serving)
+        cleanup.push_async_callback(weights.close)
+        await fleet.adopt()
+        stop = _stop_request(options.attached)
+        cleanup.push_async_callback(lambda: fleet.close(stop_engines=stop.done() and stop.result()))
+        app = build_app(fleet, token, [*weight_routes(weights), *handover_routes(options.url, token)])
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
+        await runner.setup()
+        cleanup.push_async_callback(runner.cleanup)
+        if options.listen_fd is None:
+            await web.TCPSite(runner, options.host, options.port, backlog=4096).start()
+        else:
+            await web.SockSite(runner, socket.socket(fileno=options.listen_fd), backlog=4096).start()
+        running = asyncio.create_task(fleet.run())
+        cleanup.callback(running.cancel)
+        await asyncio.wait([running, stop], return_when=asyncio.FIRST_COMPLETED)
+        if running.done():
+            running.result()
+
+
+def _stop_request(attached: bool) -> asyncio.Future[bool]:
+    """Resolves, when the gateway must stop, to whether its engines must too."""
+    loop = asyncio.get_running_loop()
+    stop: asyncio.Future[bool] = loop.create_future()
+
+    def request(with_engines: bool) -> None:
+        if with_engines:
+            loop.remove_reader(sys.stdin)
+        if not stop.done():
+            stop.set_result(with_engines)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, request, False)
+    if attached:
+        loop.add_reader(sys.stdin, request, True)
+    return stop
+
+
+def main() -> None:
+    options = parse_arguments()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("rollfleet_runtime").setLevel(logging.INFO)
+    try:
+        if not (token := os.environ.get("ROLLFLEET_TOKEN", "").strip()):
+            raise AuthenticationError("ROLLFLEET_TOKEN is not set.")
+        ray.init(options.ray_address, namespace=NAMESPACE, logging_level=logging.WARNING)
+        # With many samples in flight, the default thresholds spend more on collection than on routing.
+        gc.freeze()
+        gc.set_threshold(50_000, 20, 100)
+        asyncio.run(serve(options, token))
+    except RollfleetError as error:
+        ray.shutdown()
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(REFUSED_EXIT_CODE)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""The messages on an engine's connection. A frame holds a list of them.
+
+A sample gets a new ticket each time that it is sent to an engine, and each ticket is answered once: by `Done`,
+`HandedBack` or `Failed`. An aborted ticket is not answered.
+"""
+
+import msgspec
+
+from rollfleet.wire.failure import Failure
+from rollfleet.wire.samples import Chat, Tokens
+from rollfleet.wire.sampling import Sampling
+
+HEARTBEAT_S = 1.0
+
+
+class Leg(msgspec.Struct, array_like=True, gc=False):
+    ticket: int
+    index: int
+    """The sample's place in its group."""
+    prefix: Tokens | None
+
+
+class Run(msgspec.Struct, tag=0, array_like=True):
+    prompt_ids: bytes
+    media: Chat | None
+    sampling: Sampling | None
+    movable: bool
+    chunk: int
+    """Hand each sample back after this many tokens. 0: never."""
+    legs: list[Leg]
+
+
+class Recall(msgspec.Struct, tag=1, array_like=True):
+    """Hand these back now, except any that cannot move and has begun."""
+
+    tickets: list[int]
+
+
+class Abort(msgspec.Struct, tag=2, array_like=True):
+    tickets: list[int]
+
+
+class Done(msgspec.Struct, tag=3, array_like=True, gc=False):
+    ticket: int
+    completion: msgspec.Raw
+
+
+class HandedBack(msgspec.Struct, tag=4, array_like=True, gc=False):
+    ticket: int
+    tokens: Tokens
+
+
+class Failed(msgspec.Struct, tag=5, array_like=True):
+    ticket: int
+    failure: Failure
+
+
+class Progress(msgspec.Struct, tag=6, array_like=True):
+    """The heartbeat. The gateway decodes `records` only if it needs them."""
+
+    records: bytes
+    """`Records` of the tokens since the last report."""
+    whole: bool
+    """The records go back to each leg's start, so earlier ones can be dropped."""
+
+
+class Broken(msgspec.Struct, tag=7, array_like=True):
+    reason: str
+
+
+Records = dict[int, Tokens]
+Order = Run | Recall | Abort
+Report = Done | HandedBack | Failed | Progress | Broken

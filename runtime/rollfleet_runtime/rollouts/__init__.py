@@ -1,0 +1,1 @@
+"""Which engine runs which sample. Plain decisions, with no I/O."""
