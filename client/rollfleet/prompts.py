@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from rollfleet.errors import InvalidRequestError
-from rollfleet.wire.samples import Ask, Chat
+from rollfleet.wire.samples import Ask, Chat, Text
 from rollfleet.wire.sampling import Sampling
 
 Content = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -77,7 +77,7 @@ def _plain_value(value: Any) -> Any:
     return value.tolist()
 
 
-def _content(prompt: Prompt) -> bytes | str | Chat:
+def _content(prompt: Prompt) -> bytes | Text | Chat:
     content: Any = prompt.content
     if hasattr(content, "tolist"):
         content = content.tolist()
@@ -86,7 +86,7 @@ def _content(prompt: Prompt) -> bytes | str | Chat:
     if not content:
         raise InvalidRequestError("it is empty.")
     if isinstance(content, str):
-        return content
+        return Text(content)
     if isinstance(content[0], Mapping):
         try:
             chat = {"messages": content, "template_kwargs": dict(prompt.chat_template_kwargs)}

@@ -101,5 +101,5 @@ def running_fleet(folder, spec, standby=False, wait=True, env=None):
 def engine_processes(pid):
     """The actor, vLLM's core, and the ranks that have processes of their own."""
     actor = psutil.Process(pid)
-    core = next(child for child in actor.children(recursive=True) if "EngineCor" in child.name())
-    return actor, core, [child for child in core.children() if "Worker" in child.name()]
+    (core,) = [forked for fork_server in actor.children() for forked in fork_server.children()]
+    return actor, core, core.children()

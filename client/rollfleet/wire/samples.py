@@ -17,7 +17,11 @@ SAMPLES_PATH = "/v1/samples"
 TICK_S = 1.0
 
 
-class Chat(msgspec.Struct, frozen=True):
+class Text(msgspec.Struct, frozen=True, tag=True):
+    text: str
+
+
+class Chat(msgspec.Struct, frozen=True, tag=True):
     messages: list[dict[str, Any]]
     template_kwargs: dict[str, Any] = {}
 
@@ -31,7 +35,7 @@ class Ask(msgspec.Struct, array_like=True):
     """One prompt. Token ids are little-endian int32, here and in every other `bytes` field of ids or versions."""
 
     index: int
-    content: bytes | str | Chat
+    content: bytes | Text | Chat
     sampling: Sampling | None
     """None asks for a score."""
     session: Annotated[str, Meta(max_length=256)] | None = None

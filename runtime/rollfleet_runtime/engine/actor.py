@@ -10,10 +10,10 @@ import ray
 
 from rollfleet.errors import UnavailableError
 from rollfleet.wire.failure import Failure
-from rollfleet.wire.samples import Chat
+from rollfleet.wire.samples import Chat, Text
 from rollfleet_runtime.engine import forking
 from rollfleet_runtime.engine.environment import prepare_environment
-from rollfleet_runtime.engine.processes import ProcessGroup, lead_group, watch_for_stopped
+from rollfleet_runtime.engine.processes import ProcessGroup, kill_group, lead_group, watch_for_stopped
 from rollfleet_runtime.link.settings import EngineInfo, EngineSettings, Rendezvous
 
 if TYPE_CHECKING:
@@ -39,6 +39,9 @@ class EngineActor:
     async def identify(self) -> ProcessGroup:
         return self._group
 
+    async def kill_group(self, group: ProcessGroup) -> None:
+        await asyncio.to_thread(kill_group, group)
+
     async def warm(self) -> None:
         self._warming = self._warming or asyncio.create_task(asyncio.to_thread(_import_everything))
         await asyncio.shield(self._warming)
@@ -60,7 +63,7 @@ class EngineActor:
     async def watch(self) -> None:
         await self._follower.watch()
 
-    async def render(self, prompts: list[str | Chat]) -> list[bytes | Failure]:
+    async def render(self, prompts: list[Text | Chat]) -> list[bytes | Failure]:
         return await self._engine.prompts.render_all(prompts)
 
     async def call_weights(self, method: str, *args: Any) -> Any:

@@ -16,7 +16,10 @@ def prepare_environment(settings: EngineSettings, gpus: list[str], address: str)
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     # Without an address, vLLM finds one by aiming a socket at a public DNS server.
     os.environ.setdefault("VLLM_HOST_IP", address)
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    # On CPU, every start warns of a dozen things that no user can change.
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR" if settings.device == "cpu" else "WARNING")
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::FutureWarning,ignore:resource_tracker")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if settings.hosts == 1 or address.startswith("127."):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if gpus:

@@ -7,7 +7,7 @@ from vllm.renderers import ChatParams
 
 from rollfleet.errors import InvalidRequestError
 from rollfleet.wire.failure import Failure
-from rollfleet.wire.samples import Chat
+from rollfleet.wire.samples import Chat, Text
 
 # The template is code, and the others would make it return something other than text.
 _RESERVED_TEMPLATE_KWARGS = {"chat_template", "tokenize", "return_dict", "return_tensors"}
@@ -18,7 +18,7 @@ class Prompts:
         self._renderer = renderer
         self._generates = generates
 
-    async def render_all(self, prompts: list[str | Chat]) -> list[bytes | Failure]:
+    async def render_all(self, prompts: list[Text | Chat]) -> list[bytes | Failure]:
         rendered: list[bytes | Failure] = []
         for prompt in prompts:
             try:
@@ -27,13 +27,13 @@ class Prompts:
                 rendered.append(Failure.of(InvalidRequestError(str(error) or type(error).__name__)))
         return rendered
 
-    async def render(self, prompt: str | Chat) -> dict[str, Any]:
+    async def render(self, prompt: Text | Chat) -> dict[str, Any]:
         """vLLM's engine input."""
         if self._renderer.tokenizer is None:
             raise InvalidRequestError("this pool has no tokenizer, so it takes only token ids.")
         rendered: list[dict[str, Any]]
-        if isinstance(prompt, str):
-            rendered = await self._renderer.render_cmpl_async([{"prompt": prompt}])
+        if isinstance(prompt, Text):
+            rendered = await self._renderer.render_cmpl_async([{"prompt": prompt.text}])
             return rendered[0]
         _refuse_unsafe(prompt)
         add_prompt = self._generates and not prompt.template_kwargs.get("continue_final_message")

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,7 +77,7 @@ class Running:
     def complete(self, stopped: bool, stop_token: int | None, tokenizer: Any) -> Completion:
         if self._experts:
             self._extras["routed_experts"] = pack(np.concatenate(self._experts))
-        reason = "stop" if stopped or self.stop_string else "length"
+        reason: Literal["stop", "length"] = "stop" if stopped or self.stop_string else "length"
         return Completion(
             self.tokens(), reason, self.stop_string or stop_token, self._text(stopped, tokenizer), **self._extras
         )

@@ -1,7 +1,7 @@
 """What the fleet needs from the machines under it. `ray_cluster` provides it."""
 
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import msgspec
 
@@ -60,8 +60,8 @@ class Process(Protocol):
     async def watch_followers(self) -> None:
         """Raises when a host other than the first fails. Returns at once if there is none."""
 
-    async def kill(self) -> None:
-        """Returns once its memory is free, or its node is out of reach. Never raises."""
+    async def kill(self, helper: Self | None = None) -> None:
+        """Returns once its memory is free, or its node is out of reach. A warm `helper` beside it makes this quicker."""
 
 
 class Cluster(Protocol):

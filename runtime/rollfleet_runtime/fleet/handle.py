@@ -77,8 +77,9 @@ class EngineHandle:
     async def unless_ended(self, work: Awaitable[T]) -> T:
         """A call to a frozen engine would never return by itself."""
         task = asyncio.ensure_future(work)
+        either: list[asyncio.Future[Any]] = [task, self.ended]
         try:
-            await asyncio.wait([task, self.ended], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if task.done():
                 return task.result()
         finally:

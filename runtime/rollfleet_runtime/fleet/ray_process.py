@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
@@ -22,6 +22,7 @@ T = TypeVar("T")
 START_S = 3600.0
 _ANSWER_S = 120.0
 _KILL_S = 30.0
+_HELPER_S = 5.0
 
 _kill_group = ray.remote(num_cpus=0)(kill_group)
 
@@ -81,8 +82,9 @@ class RayProcess:
         with ray_errors():
             await asyncio.gather(*(host.actor.watch.remote() for host in self._hosts[1:]))
 
-    async def kill(self) -> None:
-        await asyncio.gather(*map(_kill, self._hosts))
+    async def kill(self, helper: Self | None = None) -> None:
+        helpers = {host.node_id: host.actor for host in helper._hosts} if helper else {}
+        await asyncio.gather(*(_kill(host, helpers.get(host.node_id)) for host in self._hosts))
 
     async def _while_answering(self, work: Awaitable[T]) -> T:
         task = asyncio.ensure_future(work)
@@ -99,18 +101,28 @@ class RayProcess:
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
 
-async def _identify(host: Host, timeout: float) -> None:
+async def _identify(host: Host, timeout: float) -> ProcessGroup:
     try:
-        host.group = await asyncio.wait_for(host.actor.identify.remote(), timeout)
+        group: ProcessGroup = await asyncio.wait_for(host.actor.identify.remote(), timeout)
     except TimeoutError:
         raise EngineLostError(f"its actor did not answer for {timeout:g} s") from None
+    host.group = group
+    return group
 
 
-async def _kill(host: Host) -> None:
+async def _kill(host: Host, helper: Any) -> None:
     # A frozen actor ignores `ray.kill`, and that call does not wait for the GPU's memory to be freed.
     with suppress(EngineLostError), ray_errors():
-        if host.group is None:
-            await _identify(host, 5)
-        on_node = NodeAffinitySchedulingStrategy(host.node_id, soft=False)
-        await asyncio.wait_for(_kill_group.options(scheduling_strategy=on_node).remote(host.group), _KILL_S)
+        group = host.group or await _identify(host, 5)
+        if not (helper and await _killed_by(helper, group)):
+            on_node = NodeAffinitySchedulingStrategy(host.node_id, soft=False)
+            await asyncio.wait_for(_kill_group.options(scheduling_strategy=on_node).remote(group), _KILL_S)
     await asyncio.to_thread(ray.kill, host.actor)
+
+
+async def _killed_by(helper: Any, group: ProcessGroup) -> bool:
+    """An actor that already runs spares the second that a task needs to start."""
+    with suppress(RayError, TimeoutError):
+        await asyncio.wait_for(helper.kill_group.remote(group), _HELPER_S)
+        return True
+    return False

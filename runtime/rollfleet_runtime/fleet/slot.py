@@ -116,7 +116,7 @@ class Slot:
             if self.retirement:
                 return
             if process:
-                await process.kill()
+                await process.kill(self._spares[0] if self._standby_is_warm else None)
             self._backing_off = self._setbacks > 1 or self._failed_starts > 0
             await asyncio.sleep(min(MAX_BACKOFF_S, 2.0 ** min(self._setbacks - 1, 16) - 1))
             self._backing_off = False

@@ -60,9 +60,7 @@ async def serve(options: argparse.Namespace, token: str) -> None:
             await web.SockSite(runner, socket.socket(fileno=options.listen_fd), backlog=4096).start()
         running = asyncio.create_task(fleet.run())
         cleanup.callback(running.cancel)
-        await asyncio.wait([running, stop], return_when=asyncio.FIRST_COMPLETED)
-        if running.done():
-            running.result()
+        await next(asyncio.as_completed([running, asyncio.shield(stop)]))
 
 
 def _stop_request(attached: bool) -> asyncio.Future[bool]:
@@ -91,6 +89,8 @@ def main() -> None:
         if not (token := os.environ.get("ROLLFLEET_TOKEN", "").strip()):
             raise AuthenticationError("ROLLFLEET_TOKEN is not set.")
         ray.init(options.ray_address, namespace=NAMESPACE, logging_level=logging.WARNING)
+        # Ray prints a page about each process that is killed. The fleet logs a line with the cause.
+        vars(ray._private.worker)["print_to_stdstream"] = lambda *_, **__: None
         # With many samples in flight, the default thresholds spend more on collection than on routing.
         gc.freeze()
         gc.set_threshold(50_000, 20, 100)

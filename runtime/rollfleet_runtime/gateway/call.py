@@ -9,7 +9,7 @@ import msgspec
 from rollfleet.errors import InvalidRequestError, SampleError
 from rollfleet.manifest import POLICY
 from rollfleet.wire.failure import Failure
-from rollfleet.wire.samples import Ask, Chat, Finished, Refused, Reply, Tick
+from rollfleet.wire.samples import Ask, Chat, Finished, Refused, Reply, Text, Tick
 from rollfleet_runtime.fleet.cluster import EngineLostError
 from rollfleet_runtime.fleet.fleet import Fleet
 from rollfleet_runtime.gateway.backlog import Backlog
@@ -106,7 +106,7 @@ class Call:
         self._replies.append(reply)
         self.has_replies.set()
 
-    async def _render(self, prompts: list[str | Chat]) -> list[bytes | Failure]:
+    async def _render(self, prompts: list[Text | Chat]) -> list[bytes | Failure]:
         if not prompts:
             return []
         for _ in range(_RENDER_TRIES):

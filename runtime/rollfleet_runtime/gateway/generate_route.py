@@ -1,7 +1,7 @@
 """`POST /v1/generate`: sampling in plain JSON, for clients other than ours."""
 
 import asyncio
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Annotated, Any
 
 import msgspec
@@ -47,12 +47,9 @@ async def generate(fleet: Fleet, backlog: Backlog, request: web.Request) -> web.
         made.append(maker.make(index, Prompt(**msgspec.structs.asdict(given)) if isinstance(given, _Prompt) else given))
         if index % _PER_TURN == 0:
             await asyncio.sleep(0)
-    with closing(Call(fleet, body.pool, backlog)) as call:
-        submitting = asyncio.create_task(call.submit([ask for ask, _ in made]))
-        try:
-            groups = await _collect(request, call, made)
-        finally:
-            submitting.cancel()
+    with closing(Call(fleet, body.pool, backlog)) as call, ExitStack() as cleanup:
+        cleanup.callback(asyncio.create_task(call.submit([ask for ask, _ in made])).cancel)
+        groups = await _collect(request, call, made)
     return json_reply({"groups": [groups[index] for index in range(len(made))]})
 
 

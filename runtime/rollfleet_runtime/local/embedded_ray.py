@@ -46,7 +46,7 @@ def embedded_ray() -> Iterator[str]:
     with private_ray_home() as home:
         import ray
 
-        context = ray.init(
+        ray.init(
             "local",
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
@@ -57,6 +57,6 @@ def embedded_ray() -> Iterator[str]:
         )
         os.environ["HOME"] = os.environ[REAL_HOME]
         try:
-            yield context.address_info["gcs_address"]
+            yield ray.get_runtime_context().gcs_address
         finally:
             ray.shutdown()
