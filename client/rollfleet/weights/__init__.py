@@ -1,0 +1,1 @@
+"""Publishing weights. Only `api`, `codec` and `sources.folder` can be imported without torch."""

@@ -1,0 +1,170 @@
+"""The methods that an engine's actor calls on each of its ranks. vLLM runs them between steps."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+import torch
+
+from rollfleet.errors import WeightsError
+from rollfleet.weights.kernels.cpu import THREADS
+from rollfleet.weights.regions import Region
+from rollfleet.wire.weights import Catalog
+from rollfleet_runtime.engine.weights.adapter_slot import AdapterSlot
+from rollfleet_runtime.engine.weights.checkpoint import catalog_of
+from rollfleet_runtime.engine.weights.fetching import fetch
+from rollfleet_runtime.engine.weights.geometry import NotPatchableError, regions_of
+from rollfleet_runtime.engine.weights.loading import traced_loading
+from rollfleet_runtime.engine.weights.messages import Fit, Held, Loaded, Outcome, Setup
+from rollfleet_runtime.weights.host_copy import HostCopy
+from rollfleet_runtime.weights.records import Manifest
+from rollfleet_runtime.weights.replica import Replica, Staged
+from rollfleet_runtime.weights.staging_area import StagingArea
+
+_CPU = torch.device("cpu")
+
+
+@dataclass
+class _Next:
+    """What the next swap does."""
+
+    staged: Staged | None = None
+    changes_weights: bool = False
+    adapter: Any = None
+
+
+class RankWeights:
+    """Mixed into vLLM's worker class, whose attributes these are."""
+
+    vllm_config: Any
+    model_runner: Any
+    device: torch.device
+    local_rank: int
+    reload_weights: Callable[..., None]
+
+    _replica: Replica | None = None
+    _host_copy: HostCopy | None = None
+    _slot: AdapterSlot | None = None
+    _work: "Future[Outcome]"
+
+    def load_model(self, **options: Any) -> None:
+        with traced_loading(self.vllm_config) as self._loading:
+            super().load_model(**options)  # type: ignore[misc]
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="weights")
+        self._cancelled = threading.Event()
+        self._next = _Next()
+
+    def staging_bytes(self) -> int:
+        return 0
+
+    def describe_weights(self) -> bytes:
+        checkpoint = self._loading.checkpoint
+        catalog = catalog_of(checkpoint, self._loading.trace, self.vllm_config.model_config.dtype)
+        return msgspec.msgpack.encode(Loaded(catalog, checkpoint.revision))
+
+    def fit_weights(self, encoded: bytes) -> bytes:
+        catalog = msgspec.msgpack.decode(encoded, type=Catalog)
+        self._loading.check_against(catalog)
+        try:
+            self._regions: list[Region] = regions_of(self._loading.trace, catalog, self.device)
+        except NotPatchableError as doubt:
+            return msgspec.msgpack.encode(Fit(str(doubt)))
+        return msgspec.msgpack.encode(Fit(None, [region.shard for region in self._regions]))
+
+    def set_up_weights(self, encoded: bytes) -> bytes:
+        setup = msgspec.msgpack.decode(encoded, type=Setup)
+        self._catalog = setup.catalog
+        copies = {}
+        if setup.patching:
+            threads = max(THREADS // self.vllm_config.parallel_config.local_world_size, 2)
+            area = StagingArea(self.device, self.staging_bytes())
+            self._replica = Replica(setup.catalog, self._regions, area, threads)
+        elif self.local_rank == 0:
+            # One copy for all of a host's ranks, in memory that no size of /dev/shm limits.
+            descriptor = os.memfd_create("rollfleet-weights")
+            self._host_copy = HostCopy(setup.catalog, descriptor)
+            if not self._loading.checkpoint.dummy:
+                self._host_copy.load(self._loading.checkpoint.folder)
+            self._replica = Replica(setup.catalog, self._host_copy.regions(), StagingArea(_CPU))
+            copies[socket.gethostname()] = f"/proc/{os.getpid()}/fd/{descriptor}"
+        if self.vllm_config.lora_config:
+            self._slot = AdapterSlot(self.model_runner.lora_manager, setup.catalog)
+        held = Held(self._replica.shards, self._replica.measure(), copies) if self._replica else Held([], [])
+        return msgspec.msgpack.encode(held)
+
+    def share_host_copy(self, paths: dict[str, str]) -> None:
+        self._host_copy = self._host_copy or HostCopy(self._catalog, os.open(paths[socket.gethostname()], os.O_RDWR))
+
+    def load_upload(self, url: str, token: str, upload: str, encoded: bytes, replay: bool) -> None:
+        self.discard_weights()
+        cancelled, upcoming = self._cancelled, self._next
+
+        def load() -> Outcome:
+            manifest = msgspec.json.decode(encoded, type=Manifest)
+            outcome = Outcome()
+            upcoming.changes_weights = bool(manifest.blocks)
+            if self._replica and replay:
+                self._replica.replay(manifest.blocks, partial(fetch, url, token, upload))
+                outcome.digests = self._replica.measure()
+            elif self._replica:
+                upcoming.staged = self._replica.stage(manifest.blocks, partial(fetch, url, token, upload), cancelled)
+                outcome.digests = upcoming.staged.digests
+            if manifest.adapter:
+                if self._slot is None:
+                    raise WeightsError("this version has an adapter, but the manifest has no `lora`")
+                upcoming.adapter = self._slot.load(manifest.adapter, partial(fetch, url, token))
+                outcome.unmatched_modules = self._slot.unmatched(upcoming.adapter)
+            return outcome
+
+        self._begin(load)
+
+    def write_host_copy(self) -> None:
+        def write() -> Outcome:
+            self._write_staged()
+            return Outcome()
+
+        self._begin(write)
+
+    def weights_outcome(self) -> bytes | None:
+        if not self._work.done():
+            return None
+        if (error := self._work.exception()) is None:
+            return msgspec.msgpack.encode(self._work.result())
+        refused = isinstance(error, WeightsError)
+        return msgspec.msgpack.encode(Outcome(refusal=str(error)) if refused else Outcome(failure=repr(error)))
+
+    def discard_weights(self) -> None:
+        self._cancelled.set()
+        self._cancelled, self._next = threading.Event(), _Next()
+
+    def swap_weights(self) -> None:
+        """Runs while the scheduler is paused."""
+        self._write_staged()
+        if self._host_copy and self._next.changes_weights:
+            tensors = self._host_copy.tensors
+            names = (
+                (spec.name, self._catalog.tied.get(spec.name, spec.name)) for spec in self._loading.checkpoint.tensors
+            )
+            self.reload_weights(weights_iterator=((name, tensors[own]) for name, own in names if own in tensors))
+        if self._slot:
+            self._slot.install(self._next.adapter)
+        self._next = _Next()
+
+    def _write_staged(self) -> None:
+        if self._replica and self._next.staged and self._next.changes_weights:
+            self._replica.commit(self._next.staged)
+        self._next.staged = None
+
+    def _begin(self, work: Callable[[], Outcome]) -> None:
+        def on_this_device() -> Outcome:
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+            return work()
+
+        self._work = self._thread.submit(on_this_device)

@@ -1,0 +1,87 @@
+"""Runs the work that needs a whole model, and so torch, in a process apart from the gateway."""
+
+import asyncio
+import sys
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from pathlib import Path
+
+import msgspec
+
+from rollfleet.errors import StoreError, WeightsError
+from rollfleet_runtime.weights.followers import deadline_for
+from rollfleet_runtime.weights.records import Entry
+
+REFUSED = 3
+_CHUNK = 1 << 20
+_AT_ONCE = 2
+
+
+class Verify(msgspec.Struct, tag=True):
+    """Applies one more upload, and refuses it unless it gives its digests."""
+
+    upload: str
+    whole: bool
+
+
+class Rewrite(msgspec.Struct, tag=True):
+    """Writes tensors whole, as a new upload. With `unless`, it leaves out those that have these digests."""
+
+    upload: str
+    unless: list[int] | None = None
+
+
+class Export(msgspec.Struct, tag=True):
+    """Writes a checkpoint to stdout, as a tar archive."""
+
+
+class Job(msgspec.Struct):
+    """Rebuilds the version that `steps` lead to from version 0, then does its task."""
+
+    store: str
+    scratch: str
+    steps: list[Entry]
+    task: Verify | Rewrite | Export
+
+
+class Jobs:
+    def __init__(self, store: str, scratch: Path) -> None:
+        self._store = store
+        self._scratch = scratch
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+
+    async def run(self, steps: list[Entry], task: Verify | Rewrite, model_bytes: int) -> None:
+        async with aclosing(self.output(steps, task, model_bytes)) as output:
+            async for _ in output:
+                pass
+
+    async def output(
+        self, steps: list[Entry], task: Verify | Rewrite | Export, model_bytes: int
+    ) -> AsyncGenerator[bytes, None]:
+        patience = deadline_for(2 * model_bytes + sum(step.size for step in steps))
+        job = msgspec.json.encode(Job(self._store, str(self._scratch), steps, task))
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], asyncio.subprocess.PIPE)
+        async with self._slots:
+            process = await asyncio.create_subprocess_exec(
+                sys.executable, "-m", "rollfleet_runtime.weights.job", limit=_CHUNK, **pipes
+            )
+            assert process.stdin and process.stdout and process.stderr
+            errors = asyncio.create_task(process.stderr.read())
+            try:
+                process.stdin.write(job)
+                process.stdin.close()
+                while chunk := await asyncio.wait_for(process.stdout.read(_CHUNK), patience):
+                    yield chunk
+                status = await asyncio.wait_for(process.wait(), patience)
+            except TimeoutError:
+                raise StoreError(f"rebuilding weights from the store made no progress for {patience:.0f} s") from None
+            finally:
+                if process.returncode is None:
+                    process.kill()
+                    await process.stdout.read()
+                    await process.wait()
+            cause = (await errors).decode(errors="replace").strip().rpartition("\n")[2]
+        if status == REFUSED:
+            raise WeightsError(cause)
+        if status:
+            raise StoreError(f"cannot rebuild weights from the store: {cause or f'the process ended with {status}'}")
