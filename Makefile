@@ -1,8 +1,11 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --python-platform x86_64-manylinux_2_35 pyproject.toml
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+REGISTRY ?= localhost
+BUILD ?= docker build
 
-.PHONY: env lock lint test demo
+.PHONY: generate images image-operator image-cpu image-gpu e2e env lock lint test demo
 
 env: .venv/installed
 
@@ -26,3 +29,17 @@ test: env
 
 demo: env
 	$(BIN)/python -m examples.demo $(if $(MODEL),--model "$(MODEL)") $(if $(STEPS),--steps "$(STEPS)")
+
+generate: env
+	$(BIN)/python -m rollfleet_operator.definition
+
+images: image-operator image-cpu image-gpu
+
+image-operator:
+	$(BUILD) -f images/operator.Dockerfile -t $(REGISTRY)/rollfleet-operator:$(VERSION) .
+
+image-cpu image-gpu: image-%:
+	$(BUILD) -f images/runtime.Dockerfile --build-arg DEVICE=$* -t $(REGISTRY)/rollfleet-runtime:$(VERSION)-$* .
+
+e2e: env image-operator image-cpu
+	tests/e2e/kind.sh

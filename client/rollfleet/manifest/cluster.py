@@ -1,12 +1,13 @@
 """The RolloutCluster resource as a whole."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict
 
 from rollfleet.manifest.pools import STAGES_FILL_HOSTS
 from rollfleet.manifest.rules import Section
 from rollfleet.manifest.spec import RolloutClusterSpec
+from rollfleet.manifest.status import RolloutClusterStatus
 from rollfleet.manifest.values import label_of
 
 GROUP = "rollfleet.dev"
@@ -36,5 +37,4 @@ class RolloutCluster(Section):
     kind: Literal["RolloutCluster"]
     metadata: Metadata
     spec: Annotated[RolloutClusterSpec, STAGES_FILL_HOSTS]
-    # Present in what `kubectl get -o yaml` prints.
-    status: dict[str, Any] = Field(default={}, exclude=True)
+    status: RolloutClusterStatus = RolloutClusterStatus()

@@ -4,10 +4,20 @@ import re
 from typing import IO, Any
 
 import yaml
+from yaml.composer import Composer
 from yaml.constructor import ConstructorError
 
+# Aliases can make a few lines stand for any number of values.
+_MOST_VALUES = 200_000
 
-class _Loader(yaml.CSafeLoader):
+
+class _Loader(Composer, yaml.CSafeLoader):
+    """libyaml's parser, which reads all JSON, under Python's composer, which deep nesting cannot crash."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        yaml.CSafeLoader.__init__(self, stream)
+        Composer.__init__(self)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -22,11 +32,29 @@ class _Loader(yaml.CSafeLoader):
         return int(number) if number.is_integer() else number
 
 
-# PyYAML alone reads 4e9 as text and 2027-01-03 as a date.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+# PyYAML alone takes 4e9 for text and 2027-01-03 for a date.
+_EXPONENT = ("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
+_Loader.add_implicit_resolver(*_EXPONENT)
+_Dumper.add_implicit_resolver(*_EXPONENT)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def load_documents(stream: IO[bytes]) -> list[Any]:
-    return [document for document in yaml.load_all(stream, _Loader) if document is not None]
+    documents = [document for document in yaml.load_all(stream, _Loader) if document is not None]
+    values = list(documents)
+    for value in values:
+        if isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+        if len(values) > _MOST_VALUES:
+            raise OverflowError
+    return documents
+
+
+def dump_documents(documents: list[Any]) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=120)

@@ -1,5 +1,6 @@
 """`engineArgs`: any vLLM engine argument, but for the few that the manifest sets in another place."""
 
+import json
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, WithJsonSchema
@@ -20,6 +21,9 @@ _RESERVED = {
     "hf_token": ("string", "put the token in a Secret and set hubTokenSecret"),
     "distributed_executor_backend": ("string", "Rollfleet starts the ranks itself"),
     "worker_cls": ("string", "Rollfleet's own worker updates the weights"),
+    "scheduler_cls": ("string", "Rollfleet's own scheduler switches versions"),
+    "max_loras": ("integer", "Rollfleet keeps the adapters that running samples need"),
+    "max_cpu_loras": ("integer", "Rollfleet keeps the adapters that running samples need"),
 }
 # These choose the stored weights. CEL sees only declared properties, and the rules on updates compare them.
 WEIGHT_ARGUMENTS = {
@@ -33,6 +37,10 @@ def _refusal(name: str) -> str:
 
 
 def _normalise(arguments: dict[str, Any]) -> dict[str, Any]:
+    try:
+        json.dumps(arguments, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise _error(f"must hold only values that JSON can: {error}") from None
     normalised: dict[str, Any] = {}
     for key, value in arguments.items():
         name = key.replace("-", "_")
@@ -60,7 +68,9 @@ def _schema() -> dict[str, Any]:
         for name, (kind, instead) in _RESERVED.items()
         for spelling in (name, name.replace("_", "-"))
     }
-    declared = {name: {"type": "string", "description": text} for name, text in WEIGHT_ARGUMENTS.items()}
+    declared = {
+        name: {"type": "string", "maxLength": 256, "description": text} for name, text in WEIGHT_ARGUMENTS.items()
+    }
     return FREE_FORM | {"properties": declared | reserved}
 
 

@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rollfleet.manifest.engine_args import EngineArgs
+from rollfleet.manifest.pods import EngineTemplate, Resources
 from rollfleet.manifest.rules import Rule, Section, between
-from rollfleet.manifest.values import KubernetesObject, Model, ResourceName, Size, label_of
+from rollfleet.manifest.values import Model, ResourceName, Size, label_of
 
 POLICY = "policy"
 
@@ -32,9 +33,9 @@ class PoolSettings(Section):
     """The Kubernetes resource that stands for one GPU. Unset: nvidia.com/gpu."""
     shared_memory: Size | None = None
     """The size of /dev/shm in each engine pod. Unset: 2Gi for each rank in the pod."""
-    resources: KubernetesObject | None = None
+    resources: Resources | None = None
     """CPU and memory `requests` and `limits` of each engine pod. GPUs are added to them."""
-    pod_template: KubernetesObject | None = None
+    pod_template: EngineTemplate | None = None
     """A pod template merged over that of the engine pods, whose container is named `engine`."""
 
     @property

@@ -1,18 +1,26 @@
 """The spec of a RolloutCluster. Each field is documented here, once; the CRD and the manual are generated."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from rollfleet.manifest.pods import EnvVar, GatewayTemplate, HeadTemplate, PodVolume, Reference, Resources, VolumeMount
 from rollfleet.manifest.pools import POLICY, AuxiliaryPools, PoolSettings, PoolSpec
 from rollfleet.manifest.rules import Rule, Section, between, matching
-from rollfleet.manifest.values import Folder, Image, KubernetesObject, ObjectName, Size
+from rollfleet.manifest.values import Folder, Image, ObjectName, Size
 
 _INHERITED = ("device", "gpu_resource_name", "pod_template")
+_PASSWORD = r"://[^/@]*:[^/@]*@"
 _StoreUrl = Annotated[
     str,
     Field(max_length=1024),
     matching(r"[a-z][a-z0-9+]*://.+", "must be a URL such as s3://bucket/run"),
+    Rule(
+        "must not hold a password: put credentials in a Secret and set secretName",
+        f"!self.matches(r'{_PASSWORD}')",
+        lambda url: not re.search(_PASSWORD, url),
+    ),
 ]
 
 
@@ -57,11 +65,18 @@ class SecretKey(Section):
     """The key that holds the token."""
 
 
-class PodSettings(Section):
-    resources: KubernetesObject | None = None
-    """The container's CPU and memory `requests` and `limits`."""
-    pod_template: KubernetesObject | None = None
-    """A pod template merged over the operator's."""
+class Head(Section):
+    resources: Resources | None = None
+    """CPU and memory of Ray's head."""
+    pod_template: HeadTemplate | None = None
+    """A pod template merged over that of the head, whose container is named `head`."""
+
+
+class Gateway(Section):
+    resources: Resources | None = None
+    """CPU and memory of the gateway."""
+    pod_template: GatewayTemplate | None = None
+    """A pod template merged over that of the gateway, whose container is named `gateway`."""
 
 
 _CLAIM_OR_CLASS = Rule(
@@ -98,13 +113,13 @@ class RolloutClusterSpec(PoolSettings):
     image: Image | None = None
     """The runtime image of every pod. Unset: the operator's default when the fleet was created, so that upgrading the
     operator restarts no engine. Changing it restarts the whole fleet, since Ray needs one version on all nodes."""
-    image_pull_secrets: list[KubernetesObject] = []
-    """Secrets for pulling the image, each as `{name: ...}`."""
-    env: list[KubernetesObject] = []
+    image_pull_secrets: Annotated[list[Reference], Field(max_length=16)] = []
+    """Secrets for pulling the image."""
+    env: list[EnvVar] = []
     """Environment variables of the engines and the gateway, as in a container."""
-    volumes: list[KubernetesObject] = []
+    volumes: list[PodVolume] = []
     """Volumes of the engine pods and the gateway pod, as in a pod. Use them for a model folder or sharedPaths."""
-    volume_mounts: list[KubernetesObject] = []
+    volume_mounts: Annotated[list[VolumeMount], Field(max_length=64)] = []
     """Where the engines and the gateway see `volumes`, as in a container."""
     model_cache: Annotated[Volume, _CLAIM_OR_CLASS] | None = None
     """A ReadWriteMany volume for hub downloads, shared by the fleet's pods. Unset: each pod downloads its own copy."""
@@ -112,10 +127,10 @@ class RolloutClusterSpec(PoolSettings):
     """The Hugging Face token, for gated or private models."""
     token_secret: SecretKey | None = None
     """The token that clients must send. Unset: the operator makes one, in the Secret NAME-token."""
-    head: PodSettings = PodSettings()
-    """Ray's head pod, whose container is named `head`. Changing it restarts the whole fleet."""
-    gateway: PodSettings = PodSettings()
-    """The gateway's pod, whose container is named `gateway`."""
+    head: Head = Head()
+    """Ray's head pod. Changing it restarts the whole fleet."""
+    gateway: Gateway = Gateway()
+    """The gateway's pod. Changing it restarts the gateway and no engine."""
 
     def pools(self) -> list[PoolSpec]:
         """The policy, then each auxiliary pool with what it inherits filled in."""

@@ -8,7 +8,6 @@ from rollfleet.manifest.rules import Rule, matching
 
 FREE_FORM = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 
-# Kubernetes' own types are passed on as written; the API server checks them when the operator applies them.
 KubernetesObject = Annotated[dict[str, Any], WithJsonSchema(FREE_FORM)]
 
 # Strings and lists under a rule have a length limit because the API server prices a rule by its largest input.

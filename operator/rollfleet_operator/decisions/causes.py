@@ -1,0 +1,99 @@
+"""Why a fleet is stuck, in the words of whichever part knows: the scheduler, a kubelet, KubeRay or the gateway."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from rollfleet.wire.status import FleetStatus
+from rollfleet_operator.decisions.pods import Pod, find_condition
+from rollfleet_operator.objects import Fleet, Object
+
+_PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
+_CREATE_FAILURES = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
+_KUBERAY_PATIENCE = timedelta(seconds=30)
+# The first that matches an error's text names it.
+_FAILURES = {
+    "OutOfMemory": r"out of memory|OutOfMemory|(free|available|no available) (kv cache )?memory|OOMKilled",
+    "BadEngineArgument": r"engineArgs|unexpected keyword argument|validation errors? for (?!ModelConfig)|max_model_len",
+    "WeightStoreRefused": r"StoreError|weight store",
+    "BadModel": r"config\.json|repo(sitory)?[ _](id|not found)|ModelConfig|model architectures|gated|the model\b",
+}
+
+
+@dataclass(frozen=True)
+class Cause:
+    reason: str
+    message: str
+
+
+KUBERAY_MISSING = Cause(
+    "KubeRayMissing", "This cluster has no RayCluster resource. Install KubeRay 1.7 or later from its Helm chart."
+)
+
+
+def find_cause(
+    fleet: Fleet, owners: list[Object], pods: list[Pod], report: FleetStatus | None, now: datetime
+) -> Cause | None:
+    """`owners` are the live RayCluster and Deployment. The cause nearest the root comes first."""
+    living = sorted((pod for pod in pods if not pod.deadline), key=lambda pod: (pod.role != "head", pod.name))
+    causes = [
+        *(cause for owner in owners for cause in _owner_causes(owner, now)),
+        *(cause for pod in living for cause in _pod_causes(fleet, pod)),
+        *_engine_causes(report),
+    ]
+    return next(iter(causes), None)
+
+
+def failure(text: str, subject: str, otherwise: str) -> Cause:
+    reason = next((name for name, pattern in _FAILURES.items() if re.search(pattern, text, re.IGNORECASE)), otherwise)
+    return Cause(reason, f"{subject}: {text}")
+
+
+def _owner_causes(owner: Object, now: datetime) -> Iterator[Cause]:
+    refusal = find_condition(owner, "ReplicaFailure")
+    if refusal.get("status") == "True":
+        # Each try has a new pod name, which would make a new message each time.
+        yield Cause("PodsRefused", re.sub(r'pods "[^"]*"', "a pod", refusal["message"]))
+    age = now - datetime.fromisoformat(owner["metadata"]["creationTimestamp"])
+    if owner["kind"] == "RayCluster" and "status" not in owner and age > _KUBERAY_PATIENCE:
+        yield Cause(
+            "KubeRayMissing",
+            "KubeRay has not acted on the RayCluster. Check that its operator runs and watches this namespace, "
+            "and see the RayCluster's events.",
+        )
+
+
+def _pod_causes(fleet: Fleet, pod: Pod) -> Iterator[Cause]:
+    scheduled = pod.condition("PodScheduled")
+    if scheduled.get("reason") == "Unschedulable":
+        message = scheduled.get("message", "").partition(" preemption:")[0]
+        gpus = {f"Insufficient {pool.gpu_resource_name or 'nvidia.com/gpu'}" for pool in fleet.pools}
+        reason = "InsufficientGPUs" if any(shortage in message for shortage in gpus) else "Unschedulable"
+        yield Cause(reason, f"Pod {pod.name} cannot be scheduled: {message}")
+    for container in pod.status.get("initContainerStatuses", []) + pod.status.get("containerStatuses", []):
+        yield from _container_causes(pod, container)
+
+
+def _container_causes(pod: Pod, container: Object) -> Iterator[Cause]:
+    state = container["state"]
+    waiting = state.get("waiting", {})
+    if waiting.get("reason") in _PULL_FAILURES:
+        yield Cause("ImagePullFailed", f"Pod {pod.name} cannot pull {container['image']}; see the pod's events.")
+    if waiting.get("reason") in _CREATE_FAILURES:
+        yield Cause("ContainerNotCreated", f"Pod {pod.name} cannot start: {waiting.get('message')}")
+    ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+    if not ended or not ended["exitCode"] or container["ready"]:
+        return
+    subject = f"Container {container['name']} of pod {pod.name}"
+    if ended.get("reason") == "OOMKilled":
+        yield Cause("OutOfMemory", f"{subject} ran out of memory. Raise its memory limit.")
+    elif container["restartCount"] > 1:
+        lines = ended.get("message", "").strip().splitlines() or [f"exit code {ended['exitCode']}"]
+        yield failure(lines[-1], f"{subject} keeps failing", "ContainerFailing")
+
+
+def _engine_causes(report: FleetStatus | None) -> Iterator[Cause]:
+    for engine in report.engines if report else []:
+        if engine.failures and engine.reason and engine.state != "ready":
+            yield failure(engine.reason, f"Engine {engine.name} cannot start", "EngineFailed")

@@ -1,0 +1,20 @@
+"""The Secret that holds the clients' token and Ray's. They differ, since Ray's allows running any code."""
+
+from base64 import b64encode
+
+from rollfleet_operator.objects.fleet import Fleet, Object
+
+CLIENT_TOKEN = "token"
+# KubeRay reads this key.
+RAY_TOKEN = "auth_token"
+
+
+def token_secret(fleet: Fleet, tokens: dict[str, str]) -> Object:
+    data = {key: b64encode(token.encode()).decode() for key, token in tokens.items()}
+    return fleet.new_object("v1", "Secret", fleet.secret_name, type="Opaque", data=data)
+
+
+def client_token(fleet: Fleet) -> tuple[str, str]:
+    """The Secret and the key that hold the token which clients send."""
+    given = fleet.spec.token_secret
+    return (given.name, given.key) if given else (fleet.secret_name, CLIENT_TOKEN)

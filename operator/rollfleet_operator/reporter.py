@@ -1,0 +1,64 @@
+"""Tells the user what is happening: status, Events and the log. No token gets into any of them."""
+
+import logging
+import re
+from datetime import datetime
+
+from rollfleet.manifest.status import RolloutClusterStatus
+from rollfleet_operator.api import MANAGER, Api, ApiError
+from rollfleet_operator.decisions.status import timestamp
+from rollfleet_operator.objects import Object
+
+logger = logging.getLogger(__name__)
+
+# Hub tokens and passwords in URLs, which the operator never reads but an error may quote.
+_OTHER_SECRETS = [r"\bhf_[A-Za-z0-9]{20,}", r"(?<=://)[^/\s@]*:[^/\s@]*(?=@)"]
+_MESSAGE_LENGTH = 1000
+
+
+class Reporter:
+    def __init__(self, api: Api, cluster: Object, now: datetime) -> None:
+        self._api = api
+        self._cluster = cluster
+        self._now = now
+        self.tokens: list[str] = []
+        self.previous = RolloutClusterStatus.model_validate(cluster.get("status", {}))
+
+    async def status(self, status: RolloutClusterStatus) -> None:
+        conditions = [found.model_copy(update={"message": self._fit(found.message)}) for found in status.conditions]
+        status = status.model_copy(update={"conditions": conditions})
+        if status == self.previous:
+            return
+        await self._api.replace_status(self._cluster | {"status": status.model_dump(exclude_none=True)})
+        ready, _, stalled = status.conditions
+        if ready.reason not in {
+            condition.reason for condition in self.previous.conditions if condition.type == "Ready"
+        }:
+            await self.event(ready.reason, ready.message, warning=stalled.status == "True")
+
+    async def event(self, reason: str, message: str, *, warning: bool = False) -> None:
+        message, metadata = self._fit(message), self._cluster["metadata"]
+        subject = {key: self._cluster[key] for key in ("apiVersion", "kind")}
+        subject |= {key: metadata[key] for key in ("name", "namespace", "uid")}
+        level = logging.WARNING if warning else logging.INFO
+        logger.log(level, "%s/%s: %s: %s", metadata["namespace"], metadata["name"], reason, message)
+        event = {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"generateName": f"{metadata['name']}-"},
+            "involvedObject": subject,
+            "type": "Warning" if warning else "Normal",
+            "reason": reason,
+            "message": message,
+            "source": {"component": MANAGER},
+            "count": 1,
+            "firstTimestamp": timestamp(self._now),
+            "lastTimestamp": timestamp(self._now),
+        }
+        try:
+            await self._api.create(event)
+        except ApiError as error:
+            logger.warning("The Event was not recorded: %s", error)
+
+    def _fit(self, message: str) -> str:
+        return re.sub("|".join([*map(re.escape, self.tokens), *_OTHER_SECRETS]), "***", message)[:_MESSAGE_LENGTH]

@@ -1,0 +1,46 @@
+"""Kopf's part: watch, and say which RolloutCluster each event is about.
+
+Only event handlers are used. Kopf's other kinds write annotations and finalizers, and a finalizer would block deletion
+while the operator is down.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import kopf
+
+from rollfleet.manifest.cluster import KIND
+from rollfleet_operator import labels
+from rollfleet_operator.api import RESOURCES, version_of
+from rollfleet_operator.workers import Key
+
+# Secrets are left out, so that the operator needs no right to list them.
+_WATCHED = [kind for kind in RESOURCES if kind not in ("Secret", "Event", "Lease")]
+
+
+async def watch(namespaces: list[str], notify: Callable[[Key, str], None]) -> None:
+    """Returns on SIGTERM or SIGINT."""
+    registry = kopf.OperatorRegistry()
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    # Scanning needs the right to watch CRDs and namespaces. If KubeRay comes later, pods and resyncs tell the rest.
+    settings.scanning.disabled = True
+    settings.watching.connect_timeout = 10
+
+    async def on_event(event: Any, resource: kopf.Resource, **_: Any) -> None:
+        metadata = event["object"]["metadata"]
+        name = metadata["name"] if resource.kind == KIND else metadata.get("labels", {}).get(labels.FLEET)
+        if name:
+            deleted = "/deleted" if event["type"] == "DELETED" else ""
+            notify((metadata["namespace"], name), version_of(event["object"]) + deleted)
+
+    kopf.on.login(registry=registry)(kopf.login_via_client)
+    for kind in _WATCHED:
+        resource = RESOURCES[kind]
+        selector = (resource.group, resource.version, resource.plural)
+        kopf.on.event(*selector, id=kind, registry=registry)(on_event)
+        if kind != KIND:
+            settings.watching.label_selectors[selector] = labels.FLEET
+    await kopf.operator(
+        registry=registry, settings=settings, standalone=True, clusterwide=not namespaces, namespaces=namespaces
+    )

@@ -1,0 +1,115 @@
+"""What the user is told."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from rollfleet_operator.decisions.causes import Cause, find_cause
+from rollfleet_operator.decisions.pods import replicas_of
+from rollfleet_operator.decisions.status import observed_status
+from tests.operator.samples import EARLIER, LONG_AGO, NOW, engine, fleet_of, pod, report
+
+FLEET = fleet_of(replicas=2)
+PODS = [pod(FLEET, "a"), pod(FLEET, "b")]
+BOTH = report(engine("a"), engine("b"), version=3)
+
+
+def status(fleet, pods, answer, previous=None, now=NOW):
+    if previous:
+        fleet = replace(fleet, cluster=fleet.cluster.model_copy(update={"status": previous}))
+    cause = find_cause(fleet, [], pods, answer, now)
+    return observed_status(fleet, replicas_of(pods, answer), answer, stalled=cause, waiting=Cause("Away", ""), now=now)
+
+
+def crashed(restarts, **ended):
+    container = {"name": "engine", "ready": False, "restartCount": restarts, "state": {"waiting": {}}}
+    return {"containerStatuses": [container | {"lastState": {"terminated": {"exitCode": 1} | ended}}]}
+
+
+def waiting(reason):
+    return {"initContainerStatuses": [{"name": "i", "image": "x:1", "state": {"waiting": {"reason": reason}}}]}
+
+
+def unschedulable(message):
+    return {"conditions": [{"type": "PodScheduled", "reason": "Unschedulable", "message": message}]}
+
+
+@pytest.mark.parametrize(
+    ("fleet", "answer", "reason", "ready_available_stalled"),
+    [
+        (FLEET, BOTH, "Serving", "True True False"),
+        (FLEET, report(engine("a"), engine("b", state="syncing")), "Starting", "False True False"),
+        (FLEET, None, "Away", "False False False"),
+        (fleet_of(replicas=1), BOTH, "ScalingDown", "False True False"),
+        (fleet_of(replicas=2, engineArgs={"seed": 1}), BOTH, "Updating", "False True False"),
+        (fleet_of(replicas=2, auxiliary=[{"name": "judge", "model": "m"}]), BOTH, "Starting", "False True False"),
+        (fleet_of(replicas=2, suspend=True), BOTH, "Suspended", "False False False"),
+        (
+            FLEET,
+            report(engine("a"), engine("b", state="failed", failures=1, reason="?")),
+            "EngineFailed",
+            "False True True",
+        ),
+    ],
+)
+def test_conditions(fleet, answer, reason, ready_available_stalled):
+    conditions = status(fleet, PODS, answer).conditions
+    assert (conditions[0].reason, " ".join(found.status for found in conditions)) == (reason, ready_available_stalled)
+
+
+def test_time_alone_changes_nothing():
+    first = status(FLEET, PODS, BOTH)
+    assert status(FLEET, PODS, BOTH, first, NOW + timedelta(hours=1)) == first
+
+
+def test_the_version_is_unset_until_the_fleet_serves_and_outlasts_the_gateway():
+    assert status(FLEET, PODS, report(engine("a", state="starting"))).version is None
+    assert status(FLEET, [], None, status(FLEET, PODS, BOTH)).version == 3
+
+
+@pytest.mark.parametrize(
+    ("observed", "reason"),
+    [
+        (unschedulable("0/2 nodes are available: 2 Insufficient nvidia.com/gpu."), "InsufficientGPUs"),
+        (unschedulable("pod has unbound immediate PersistentVolumeClaims"), "Unschedulable"),
+        (waiting("ImagePullBackOff"), "ImagePullFailed"),
+        (waiting("CreateContainerConfigError"), "ContainerNotCreated"),
+        (crashed(1, reason="OOMKilled"), "OutOfMemory"),
+        (crashed(2, message="Traceback\nOSError: no config.json\n"), "BadModel"),
+        (crashed(2), "ContainerFailing"),
+        (crashed(1), None),
+        (waiting("PodInitializing"), None),
+    ],
+)
+def test_a_pods_trouble_is_named(observed, reason):
+    cause = find_cause(FLEET, [], [pod(FLEET, "a", **observed)], None, NOW)
+    assert (cause and cause.reason) == reason
+    assert find_cause(FLEET, [], [pod(FLEET, "a", deleted=EARLIER, **observed)], None, NOW) is None
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        ("torch.OutOfMemoryError: CUDA out of memory.", "OutOfMemory"),
+        ("No available memory for the cache blocks.", "OutOfMemory"),
+        ("To serve the model's max seq len, more KV cache is needed than the available KV cache memory", "OutOfMemory"),
+        ("AsyncEngineArgs.__init__() got an unexpected keyword argument 'max_len'", "BadEngineArgument"),
+        ("1 validation error for ModelConfig: User-specified max_model_len is greater", "BadEngineArgument"),
+        ("1 validation error for ModelConfig: Invalid repository ID or local directory", "BadModel"),
+    ],
+)
+def test_an_engines_error_is_named_and_quoted(error, reason):
+    cause = find_cause(FLEET, [], PODS, report(engine("a", state="failed", failures=1, reason=error)), NOW)
+    assert (cause.reason, error in cause.message) == (reason, True)
+
+
+def test_a_ray_cluster_that_nothing_acts_on_or_whose_pods_are_refused():
+    def reason(created, **fields):
+        ray = {"kind": "RayCluster", "metadata": {"creationTimestamp": created}, **fields}
+        cause = find_cause(FLEET, [ray], [], None, NOW)
+        return cause and cause.reason
+
+    quota = {"type": "ReplicaFailure", "status": "True", "message": 'pods "x" is forbidden: exceeded quota'}
+    assert (reason(EARLIER), reason(LONG_AGO), reason(LONG_AGO, status={})) == (None, "KubeRayMissing", None)
+    assert reason(EARLIER, status={"conditions": [quota]}) == "PodsRefused"
