@@ -4,10 +4,10 @@ import torch
 
 
 @torch.no_grad()
-def reference_logits(model, prompt_ids, token_ids):
+def reference_logits(model, prompt_ids, token_ids, **inputs):
     """A row for each of `token_ids`."""
     ids = torch.tensor([[*prompt_ids, *token_ids]], device=model.device)
-    return model(ids).logits[0, len(prompt_ids) - 1 : -1].float().cpu()
+    return model(ids, **inputs).logits[0, len(prompt_ids) - 1 : -1].float().cpu()
 
 
 def reference_logprobs(model, prompt_ids, token_ids, temperature=1.0):

@@ -91,12 +91,14 @@ class Engine:
             if self._progressed:
                 self._progressed = False
                 self._judge.progressed()
-            elif probe is None or probe.done():
+                continue
+            # A question makes ranks spin for a second, so those of an idle engine are only looked at.
+            if self._sampler and self._sampler.busy and (probe is None or probe.done()):
                 probe = asyncio.create_task(self._or_break(self._ask_every_rank()))
-            else:
-                activity = await asyncio.to_thread(read_activity)
-                if reason := self._judge.silent(activity, updating=bool(self.weights and self.weights.updating)):
-                    self._break(reason)
+            activity = await asyncio.to_thread(read_activity)
+            asked = probe is not None and not probe.done()
+            if reason := self._judge.silent(activity, asked, updating=bool(self.weights and self.weights.updating)):
+                self._break(reason)
 
     async def _ask_every_rank(self) -> None:
         """Answered between steps, so it also shows progress in a chunked prefill, which has no outputs."""

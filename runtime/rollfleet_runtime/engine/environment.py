@@ -27,3 +27,8 @@ def prepare_environment(settings: EngineSettings, gpus: list[str], address: str)
     if settings.device == "cpu":
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         os.environ["OMP_NUM_THREADS"] = str(settings.cpu_threads)
+        # A lone rank then runs in the core's process, where the two do not spin while they wait for each other.
+        os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        if settings.engine_args.get("enforce_eager", True):
+            # vLLM would still compile part of its sampler, which takes seconds and needs a C++ compiler.
+            os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")

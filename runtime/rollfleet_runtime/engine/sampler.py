@@ -6,28 +6,28 @@ much as appending to arrays.
 
 import asyncio
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
-from vllm.v1.engine import FinishReason
-from vllm.v1.engine.exceptions import EngineDeadError
 
 from rollfleet.errors import InvalidRequestError, RollfleetError, SampleError
 from rollfleet.wire.failure import Failure
 from rollfleet.wire.samples import Completion, Tokens
 from rollfleet_runtime.engine.progress import ProgressWriter
-from rollfleet_runtime.engine.requests import RequestMaker
 from rollfleet_runtime.engine.running import Running, pack
 from rollfleet_runtime.link.connection import ToGateway
 from rollfleet_runtime.link.messages import Done, Failed, HandedBack, Recall, Run
+
+if TYPE_CHECKING:
+    from rollfleet_runtime.engine.requests import RequestMaker
 
 # Tickets start again with each gateway, so they cannot name requests in the core.
 _request_numbers = count()
 
 
 class Sampler:
-    def __init__(self, llm: Any, maker: RequestMaker, gateway: ToGateway) -> None:
+    def __init__(self, llm: Any, maker: "RequestMaker", gateway: ToGateway) -> None:
         self.gateway = gateway
         self._core = llm.engine_core
         self._tokenizer = llm.tokenizer
@@ -35,6 +35,10 @@ class Sampler:
         self._running: dict[str, Running] = {}
         self._request_ids: dict[int, str] = {}
         self._progress = ProgressWriter()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
 
     async def obey(self) -> None:
         """Carry out orders in turn until the connection ends. Then no one wants the samples, so drop them."""
@@ -60,35 +64,35 @@ class Sampler:
             sample = self._running.get(output.request_id)
             if sample is None:
                 continue
+            reason = None if output.finish_reason is None else str(output.finish_reason)
             try:
                 if new_ids := output.new_token_ids:
                     rows = packed.slice_request(position, len(new_ids)) if packed else output.new_logprobs
-                    sample.extend(new_ids, rows, version, output.finish_reason == FinishReason.STOP)
+                    sample.extend(new_ids, rows, version, reason == "stop")
                 if (scored := output.new_prompt_logprobs_tensors) is not None:
                     sample.note_prompt_logprobs(np.asarray(scored[0]), np.asarray(scored[1]))
                 if output.routed_experts is not None:
                     sample.note_experts(output.routed_experts)
-                if output.finish_reason is None and sample.stop_string is None:
+                if reason is None and sample.stop_string is None:
                     continue
-                self._finish(sample, output)
+                self._finish(sample, output, reason)
             except SampleError as error:
                 self.gateway.send(Failed(sample.ticket, Failure.of(error)))
             self._forget(sample)
-            if output.finish_reason is None:
+            if reason is None:
                 cut_short.append(output.request_id)
         if cut_short:
             await self._core.abort_requests_async(cut_short)
 
-    def _finish(self, sample: Running, output: Any) -> None:
-        reason = output.finish_reason
+    def _finish(self, sample: Running, output: Any, reason: str | None) -> None:
         if output.pooling_output is not None:
             scores = output.pooling_output.float().numpy().ravel()
             if not np.isfinite(scores).all():
                 raise SampleError("its score is not finite.")
             completion = Completion(Tokens(), "stop", scores=pack(scores))
-        elif sample.stop_string or reason == FinishReason.STOP or len(sample.ids) >= sample.limit:
-            completion = sample.complete(reason == FinishReason.STOP, output.stop_reason, self._tokenizer)
-        elif reason in (FinishReason.LENGTH, FinishReason.ABORT):
+        elif sample.stop_string or reason == "stop" or len(sample.ids) >= sample.limit:
+            completion = sample.complete(reason == "stop", output.stop_reason, self._tokenizer)
+        elif reason in ("length", "abort"):
             self.gateway.send(HandedBack(sample.ticket, sample.tokens()))
             return
         else:
@@ -98,17 +102,15 @@ class Sampler:
     async def _start(self, run: Run) -> None:
         try:
             prompt = await self._maker.prompt_of(run)
-            for leg in run.legs:
-                request_id = str(next(_request_numbers))
-                sample, request = await self._maker.make(request_id, run, leg, prompt)
-                self._running[request_id] = sample
-                self._request_ids[leg.ticket] = request_id
-                await self._core.add_request_async(request)
-        except EngineDeadError:
-            return
+            made = [await self._maker.make(str(next(_request_numbers)), run, leg, prompt) for leg in run.legs]
         except Exception as error:
             refusal = error if isinstance(error, RollfleetError) else InvalidRequestError(str(error) or repr(error))
             self.gateway.send(Failed(run.legs[-1].ticket, Failure.of(refusal)))
+            return
+        for sample, request in made:
+            self._running[request.request_id] = sample
+            self._request_ids[sample.ticket] = request.request_id
+            await self._core.add_request_async(request)
         await asyncio.sleep(0)
 
     async def _withdraw(self, tickets: list[int], hand_back: bool) -> None:

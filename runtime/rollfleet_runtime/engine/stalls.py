@@ -25,13 +25,13 @@ class StallJudge:
     def progressed(self) -> None:
         self._silent = self._stopped = self._asleep = 0
 
-    def silent(self, activity: Activity, updating: bool) -> str | None:
-        """A second has passed with no progress. Returns why the engine is hung, if it is."""
+    def silent(self, activity: Activity, asked: bool, updating: bool) -> str | None:
+        """A second has passed with no progress, and `asked` if some is due. Returns why it is hung, if it is."""
         working = activity.runnable or abs(activity.cpu_seconds - self._cpu_seconds) > _WORKING_CPU_SHARE
         self._cpu_seconds = activity.cpu_seconds
-        self._silent += 1
+        self._silent = self._silent + 1 if asked else 0
         self._stopped = self._stopped + 1 if activity.stopped else 0
-        self._asleep = 0 if working or updating else self._asleep + 1
+        self._asleep = 0 if working or updating or not asked else self._asleep + 1
         if self._stopped >= STOPPED_S:
             return f"one of its processes has been frozen for {self._stopped} s"
         if self._asleep >= ASLEEP_S:

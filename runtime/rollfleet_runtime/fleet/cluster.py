@@ -61,7 +61,7 @@ class Process(Protocol):
         """Raises when a host other than the first fails. Returns at once if there is none."""
 
     async def kill(self, helper: Self | None = None) -> None:
-        """Returns once its memory is free, or its node is out of reach. A warm `helper` beside it makes this quicker."""
+        """Returns once its memory is free, or its node is out of reach. A warm `helper` beside it is quicker."""
 
 
 class Cluster(Protocol):
