@@ -1,8 +1,10 @@
 """`Client` and `AsyncClient`: two thin faces on work that runs on the transport's loop."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 from urllib.parse import quote
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from rollfleet.weights.publisher import Publisher
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 _POLICY = "policy"
 
@@ -73,7 +77,7 @@ class _Calls:
         samples = maker.sampling.n if maker.sampling else 1
         return Feed(partial(Channel, self._transport, pool), self._versions, budget, samples, in_flight)
 
-    def _publish(self, source: Any, options: Mapping[str, Any]) -> Future[int]:
+    def _publish(self, source: Any, wait: bool, options: Mapping[str, Any]) -> Future[int]:
         # Only trainers have torch, which the publisher imports.
         from rollfleet.weights.publisher import Publisher
 
@@ -85,15 +89,22 @@ class _Calls:
         except BaseException:
             self._transport.loop.call_soon_threadsafe(self._versions.end, None)
             raise
-        return self._transport.submit(self._watch(uploaded))
+        published: Future[int] = Future()
+        published.set_running_or_notify_cancel()
+        uploaded.add_done_callback(partial(self._settle, published, wait))
+        return published
 
-    async def _watch(self, uploaded: Future[int]) -> int:
-        version = None
-        try:
-            version = await asyncio.shield(asyncio.wrap_future(uploaded))
-            return version
-        finally:
-            self._versions.end(version)
+    def _settle(self, published: Future[int], awaited: bool, uploaded: Future[int]) -> None:
+        """Streams hear of the version before the trainer does."""
+        error = uploaded.exception()
+        with suppress(RuntimeError):  # The client has been closed.
+            self._transport.loop.call_soon_threadsafe(self._versions.end, None if error else uploaded.result())
+        if error is None:
+            published.set_result(uploaded.result())
+            return
+        if not awaited:
+            log.error("A publish with wait=False has failed: %s", error)
+        published.set_exception(error)
 
     def _close(self) -> None:
         try:
@@ -141,7 +152,7 @@ class Client(_Calls):
     def publish(self, source: Any, *, wait: Literal[False], **options: Any) -> Future[int]: ...
     def publish(self, source: Any, *, wait: bool = True, **options: Any) -> int | Future[int]:
         """Make `source` the next version. With `wait=False`, returns a future once its weights may change again."""
-        published = self._publish(source, options)
+        published = self._publish(source, wait, options)
         return published.result() if wait else published
 
     def rollback(self, version: int) -> int:
@@ -194,7 +205,16 @@ class AsyncClient(_Calls):
     @overload
     async def publish(self, source: Any, *, wait: Literal[False], **options: Any) -> asyncio.Future[int]: ...
     async def publish(self, source: Any, *, wait: bool = True, **options: Any) -> int | asyncio.Future[int]:
-        published = asyncio.wrap_future(await asyncio.to_thread(self._publish, source, options))
+        import torch
+
+        # A new thread starts on device 0 and the default stream, where it would race with the trainer's kernels.
+        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+        def begin() -> Future[int]:
+            with nullcontext() if stream is None else torch.cuda.stream(stream):
+                return self._publish(source, wait, options)
+
+        published = asyncio.wrap_future(await asyncio.to_thread(begin))
         return await published if wait else published
 
     async def rollback(self, version: int) -> int:

@@ -53,6 +53,12 @@ class SampleError(RollfleetError):
     status = 422
 
 
+class NotFoundError(InvalidRequestError):
+    """A request names a model or a session that the fleet does not have."""
+
+    status = 404
+
+
 class TooLargeError(InvalidRequestError):
     """A request is over a stated limit."""
 

@@ -139,3 +139,14 @@ def test_a_request_that_kills_engines_fails_alone():
             pool.router.receive(lane, [Done(ticket, msgspec.Raw(b"\xc0")) for ticket in lane.running])
     ((failed, failure),) = [(group, failure) for group, failure in pool.ended if failure]
     assert (failed, deaths, "out of memory" in failure.message) == (poison, 4, True)
+
+
+def test_nothing_is_sent_while_any_hold_lasts():
+    pool = Pool(1)
+    pool.router.hold("paused")
+    pool.router.hold("asleep")
+    pool.submit()
+    pool.router.release("paused")
+    assert pool.loads == [0]
+    pool.router.release("asleep")
+    assert pool.loads == [1]

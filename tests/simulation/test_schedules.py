@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+from array import array
+from collections import defaultdict
 from contextlib import closing
 
 import looptime
@@ -46,13 +48,15 @@ class Schedule:
         self.asked = []
         self.published = 0
         self.poisoned = seed % 10 == 0
+        self.streams = seed % 4 == 1
+        self.streamed = defaultdict(bytes)
         self.publishing = asyncio.Lock()
 
     async def run(self):
         rng = self.random
         async with simulated_fleet(self.spec(rng.randint(1, 3)), self.cluster, standby=rng.random() < 0.5) as fleet:
             self.fleet = fleet
-            with closing(Call(fleet, "policy", self.backlog)) as self.call:
+            with closing(Call(fleet, "policy", self.backlog, self.note_step if self.streams else None)) as self.call:
                 async with asyncio.timeout(3600), asyncio.TaskGroup() as tasks:
                     for event in rng.choices(list(EVENTS), list(EVENTS.values()), k=16):
                         tasks.create_task(getattr(self, event)())
@@ -113,6 +117,9 @@ class Schedule:
             await call.submit([AskMaker({"n": 3, "max_tokens": 10_000}).make(0, [1])[0]])
             await asyncio.sleep(self.random.uniform(0, 2))
 
+    def note_step(self, prompt, sample, tokens):
+        self.streamed[prompt, sample] += tokens.ids
+
     def any_running(self):
         return self.random.choice(self.cluster.running() or [None])
 
@@ -126,13 +133,18 @@ class Schedule:
         assert sorted(answer.index for answer in answers) == list(range(len(self.asked)))
         for answer in answers:
             prompt, ask, published_before = self.asked[answer.index]
+            cannot_move = ask.sampling.seed is not None or self.mode == "drain"
+            if isinstance(answer, Refused) and self.streams and cannot_move:
+                assert "was streamed" in answer.failure.message
+                continue
             assert isinstance(answer, Refused) == (prompt[0] == POISON), answer
             if isinstance(answer, Refused):
                 assert answer.failure.type == "SampleError"
                 continue
             samples = read_group(answer, ask.content, None).samples
             assert len(samples) == ask.sampling.n
-            for sample in samples:
+            for index, sample in enumerate(samples):
+                assert not self.streams or array("i", self.streamed[answer.index, index]).tolist() == sample.token_ids
                 check_sample(prompt, sample, ask.sampling.max_tokens, seeded=ask.sampling.seed is not None)
                 assert sample.versions[0] >= published_before
                 assert self.mode != "drain" or len(set(sample.versions)) == 1

@@ -72,6 +72,7 @@ class Completion(msgspec.Struct, omit_defaults=True, gc=False):
     prompt_ids: Array | None = None
     prompt_logprobs: Array | None = None
     """With `prompt_ids`: a row for each prompt token but the first, holding that token and then the likeliest."""
+    prompt_ranks: Array | None = None
     routed_experts: Array | None = None
     scores: Array | None = None
 

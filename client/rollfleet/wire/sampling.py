@@ -41,6 +41,7 @@ class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     allowed_token_ids: list[TokenId] | None = None
     bad_words: list[_Text] | None = None
     structured_outputs: StructuredOutputs | None = None
+    reasoning_ended: bool | None = None
     logprobs: _Count | None = None
     prompt_logprobs: _Count | None = None
     routed_experts: bool = False

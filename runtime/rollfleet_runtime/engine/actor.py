@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from rollfleet_runtime.engine.engine import Engine
     from rollfleet_runtime.engine.follower import Follower
 
+_CONTROLS = "rollfleet_runtime.compat.controls"
+
 
 class EngineActor:
     """Every method may be called again by a later gateway."""
@@ -68,6 +70,9 @@ class EngineActor:
 
     async def call_weights(self, method: str, *args: Any) -> Any:
         return await getattr(self._engine.weights, method)(*args)
+
+    async def control(self, method: str, *args: Any) -> Any:
+        return await getattr(importlib.import_module(_CONTROLS), method)(self._engine.llm, *args)
 
     async def _start(self, settings: EngineSettings, meeting: Rendezvous, host_index: int) -> EngineInfo | None:
         await self.warm()

@@ -15,12 +15,14 @@ from rollfleet_runtime.link.settings import EngineSettings, Rendezvous
 _DEFAULTS = {"logprobs_mode": "processed_logprobs", "disable_log_stats": True, "use_tqdm_on_load": False}
 # On CPU, gpu_memory_utilization is the share of all RAM that must be free; the cache is sized below.
 _CPU_DEFAULTS = {"enforce_eager": True, "gpu_memory_utilization": 0.01}
+# Arguments of vLLM's API server, which the OpenAI routes read.
+_FOR_THE_GATEWAY = ("tool_call_parser", "enable_auto_tool_choice")
 _CPU_CACHE_TOKENS = 131_072
 _CPU_CACHE_BYTES = 2**30
 
 
 def build_config(settings: EngineSettings, meeting: Rendezvous, host_index: int) -> Any:
-    given = settings.engine_args
+    given = {name: value for name, value in settings.engine_args.items() if name not in _FOR_THE_GATEWAY}
     _refuse_unknown(given)
     arguments: dict[str, Any] = {
         **_DEFAULTS,
@@ -42,6 +44,10 @@ def build_config(settings: EngineSettings, meeting: Rendezvous, host_index: int)
     config = AsyncEngineArgs(**arguments).create_engine_config(UsageContext.OPENAI_API_SERVER, headless=host_index > 0)
     if settings.device == "cpu" and not config.cache_config.kv_cache_memory_bytes:
         config.cache_config.kv_cache_memory_bytes = _cpu_cache_bytes(config)
+    if settings.device == "cpu" and config.model_config.use_mla:
+        # vLLM's CPU rotary kernel gives wrong values under latent attention.
+        kept = [op for op in config.compilation_config.custom_ops if op[1:] != "rotary_embedding"]
+        config.compilation_config.custom_ops = [*kept, "-rotary_embedding"]
     return config
 
 

@@ -33,7 +33,7 @@ class Engine:
     ) -> None:
         self.weights = weights
         self.prompts = Prompts(llm.renderer, generates="generate" in tasks)
-        self._llm = llm
+        self.llm = llm
         self._maker = RequestMaker(llm, tasks, self.prompts, weights)
         self._judge = StallJudge(settings.device)
         self._sampler: Sampler | None = None
@@ -62,7 +62,7 @@ class Engine:
             port=self._server.sockets[0].getsockname()[1],
             secret=secret,
             pid=os.getpid(),
-            max_num_seqs=self._llm.vllm_config.scheduler_config.max_num_seqs,
+            max_num_seqs=self.llm.vllm_config.scheduler_config.max_num_seqs,
             limits=self._maker.limits,
         )
 
@@ -70,13 +70,13 @@ class Engine:
         """A new gateway takes over from the last, whose node may have vanished without closing its connection."""
         if self._sampler is not None:
             self._sampler.gateway.close()
-        self._sampler = sampler = Sampler(self._llm, self._maker, gateway)
+        self._sampler = sampler = Sampler(self.llm, self._maker, gateway)
         self._report()
         await self._or_break(sampler.obey())
 
     async def _read_steps(self) -> None:
         while True:
-            step = await self._llm.engine_core.get_output_async()
+            step = await self.llm.engine_core.get_output_async()
             self._progressed = True
             if self._sampler is not None:
                 await self._sampler.absorb(step)
@@ -86,7 +86,7 @@ class Engine:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
             self._report()
-            if self._llm.errored:
+            if self.llm.errored:
                 raise EngineDeadError
             if self._progressed:
                 self._progressed = False
@@ -102,7 +102,7 @@ class Engine:
 
     async def _ask_every_rank(self) -> None:
         """Answered between steps, so it also shows progress in a chunked prefill, which has no outputs."""
-        await self._llm.collective_rpc("check_health")
+        await self.llm.collective_rpc("check_health")
         self._progressed = True
 
     async def _or_break(self, work: Awaitable[None]) -> None:

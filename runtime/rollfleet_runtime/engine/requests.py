@@ -55,7 +55,7 @@ class RequestMaker:
             request = await processor.process_inputs_async(request_id, prompt, params, supported_tasks=self._tasks)
         else:
             request = processor.process_inputs(request_id, prompt, params, supported_tasks=self._tasks)
-        request.external_req_id = request_id
+        request.external_req_id, request.reasoning_ended = request_id, sampling.reasoning_ended
         if self._weights is not None:
             request.cache_salt, request.lora_request = self._weights.cache_salt, self._weights.lora_request
         return sample, request

@@ -30,6 +30,7 @@ class Running:
         self.limit = limit
         self.ids = array("i", prefix.ids)
         self.began_at = self.reported = len(self.ids)
+        self.streams = False
         self.stop_string: str | None = None
         self._logprobs = array("f", prefix.logprobs)
         self._versions = array("i", prefix.versions)
@@ -59,11 +60,12 @@ class Running:
                 self._top_ids.extend(rows.logprob_token_ids[row, 1 : self._top + 1].tolist())
                 self._top_logprobs.extend(logprobs[row, 1 : self._top + 1].tolist())
 
-    def note_prompt_logprobs(self, ids: NDArray[Any], logprobs: NDArray[Any]) -> None:
+    def note_prompt_logprobs(self, ids: NDArray[Any], logprobs: NDArray[Any], ranks: NDArray[Any]) -> None:
         if np.isnan(logprobs).any():
             raise SampleError("a prompt token has a logprob of nan.")
         width = 1 + (self.sampling.prompt_logprobs or 0)
         self._extras |= {"prompt_ids": pack(ids[:, :width]), "prompt_logprobs": pack(logprobs[:, :width])}
+        self._extras["prompt_ranks"] = pack(ranks)
 
     def note_experts(self, experts: NDArray[Any]) -> None:
         if self.sampling.routed_experts:

@@ -17,7 +17,7 @@ from rollfleet.wire.samples import Completion, Tokens
 from rollfleet_runtime.engine.progress import ProgressWriter
 from rollfleet_runtime.engine.running import Running, pack
 from rollfleet_runtime.link.connection import ToGateway
-from rollfleet_runtime.link.messages import Done, Failed, HandedBack, Recall, Run
+from rollfleet_runtime.link.messages import Done, Failed, HandedBack, Recall, Run, Stepped
 
 if TYPE_CHECKING:
     from rollfleet_runtime.engine.requests import RequestMaker
@@ -53,7 +53,7 @@ class Sampler:
             await self._withdraw(list(self._request_ids), hand_back=False)
 
     def report_progress(self) -> None:
-        self.gateway.send(self._progress.write(self._running.values()))
+        self.gateway.send(self._progress.write([sample for sample in self._running.values() if not sample.streams]))
 
     async def absorb(self, step: Any) -> None:
         version = int(step.weight_version or 0)
@@ -69,8 +69,11 @@ class Sampler:
                 if new_ids := output.new_token_ids:
                     rows = packed.slice_request(position, len(new_ids)) if packed else output.new_logprobs
                     sample.extend(new_ids, rows, version, reason == "stop")
+                    if sample.streams:
+                        self.gateway.send(Stepped(sample.ticket, sample.tokens(sample.reported)))
+                        sample.reported = len(sample.ids)
                 if (scored := output.new_prompt_logprobs_tensors) is not None:
-                    sample.note_prompt_logprobs(np.asarray(scored[0]), np.asarray(scored[1]))
+                    sample.note_prompt_logprobs(*map(np.asarray, scored[:3]))
                 if output.routed_experts is not None:
                     sample.note_experts(output.routed_experts)
                 if reason is None and sample.stop_string is None:
@@ -108,6 +111,7 @@ class Sampler:
             self.gateway.send(Failed(run.legs[-1].ticket, Failure.of(refusal)))
             return
         for sample, request in made:
+            sample.streams = run.stream
             self._running[request.request_id] = sample
             self._request_ids[sample.ticket] = request.request_id
             await self._core.add_request_async(request)

@@ -36,7 +36,7 @@ class Fleet:
         self.slots: dict[str, Slot] = {}
         self.limits: dict[str, ModelLimits] = {}
         self._spec = spec
-        self._pools = {pool.name: pool for pool in spec.pools()}
+        self.pools = {pool.name: pool for pool in spec.pools()}
         self._cluster = cluster
         self._standby = standby
         self._routers: dict[str, Router] = {}
@@ -53,7 +53,7 @@ class Fleet:
         if spec.model != self._spec.model:
             raise InvalidRequestError(f"This fleet holds weights of {self._spec.model}: its model cannot change.")
         pools = spec.pools()
-        self._pools = {pool.name: pool.model_copy(update={"replicas": 0}) if spec.suspend else pool for pool in pools}
+        self.pools = {pool.name: pool.model_copy(update={"replicas": 0}) if spec.suspend else pool for pool in pools}
         self._revisions = revisions
         self._drain_pods = set(drain)
 
@@ -75,8 +75,8 @@ class Fleet:
         await asyncio.gather(*(slot.retire(0) if stop_engines else slot.leave() for slot in self.slots.values()))
 
     def router(self, pool: str) -> Router:
-        if pool not in self._pools:
-            raise InvalidRequestError(f"There is no pool {pool!r}. The pools are: {', '.join(self._pools)}.")
+        if pool not in self.pools:
+            raise InvalidRequestError(f"There is no pool {pool!r}. The pools are: {', '.join(self.pools)}.")
         return self._router(pool)
 
     def serving(self, pool: str = POLICY) -> list[EngineHandle]:
@@ -95,7 +95,8 @@ class Fleet:
         engines = self.serving(pool)
         version = min([self.weights.version, *(engine.version for engine in engines if engine.lane.rank)])
         capacity = sum(engine.lane.capacity for engine in engines)
-        return Tick(version if pool == POLICY else 0, capacity, self.problem(pool))
+        problem = self.problem(pool) or min(self._router(pool).holds, default=None)
+        return Tick(version if pool == POLICY else 0, capacity, problem)
 
     async def drain_engine(self, name: str) -> None:
         if name not in self.slots:
@@ -118,7 +119,7 @@ class Fleet:
                 waiting=self._router(name).waiting,
                 problem=self._shortfall(name),
             )
-            for name, pool in self._pools.items()
+            for name, pool in self.pools.items()
         ]
         evicted = {node.pod for node in self._nodes if node.pod and node.id in self._evicted_nodes}
         drained = (self._drain_pods | evicted) - {pod for engine in engines for pod in engine.pods}
@@ -143,7 +144,7 @@ class Fleet:
                 slot.retire(0)
         cordoned = self._evicted_nodes | {node.id for node in self._nodes if node.pod in self._drain_pods}
         occupants = [Occupant(each.place, each.state == "ready", bool(each.retirement)) for each in self.slots.values()]
-        changes = plan(list(self._pools.values()), self._revisions, self._nodes, occupants, cordoned)
+        changes = plan(list(self.pools.values()), self._revisions, self._nodes, occupants, cordoned)
         self._shortages = changes.shortages
         for name in changes.retire:
             self.slots[name].retire()
@@ -183,9 +184,9 @@ class Fleet:
 
     def _shortfall(self, pool: str) -> str | None:
         """Why fewer of the pool's engines are ready than are wanted."""
-        if pool not in self._pools:
+        if pool not in self.pools:
             return "it was removed from the manifest"
-        if len(self.serving(pool)) >= self._pools[pool].replicas:
+        if len(self.serving(pool)) >= self.pools[pool].replicas:
             return None
         unready = [slot for slot in self.slots.values() if slot.place.pool == pool and slot.state != "ready"]
         if failed := next((slot for slot in unready if slot.reason), None):

@@ -1,7 +1,7 @@
 """One client's prompts in one pool: rendered, checked, routed, and answered once each. Every sampling route uses it."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import msgspec
@@ -9,7 +9,7 @@ import msgspec
 from rollfleet.errors import InvalidRequestError, SampleError
 from rollfleet.manifest import POLICY
 from rollfleet.wire.failure import Failure
-from rollfleet.wire.samples import Ask, Chat, Finished, Refused, Reply, Text, Tick
+from rollfleet.wire.samples import Ask, Chat, Completion, Finished, Refused, Reply, Text, Tick, Tokens
 from rollfleet_runtime.fleet.cluster import EngineLostError
 from rollfleet_runtime.fleet.fleet import Fleet
 from rollfleet_runtime.gateway.backlog import Backlog
@@ -21,7 +21,11 @@ _RETRY_S = 0.1
 
 
 class Call:
-    def __init__(self, fleet: Fleet, pool: str, backlog: Backlog) -> None:
+    def __init__(
+        self, fleet: Fleet, pool: str, backlog: Backlog, on_tokens: Callable[[int, int, Tokens], None] | None = None
+    ) -> None:
+        """`on_tokens` streams each sample, as in `Group`. It must not raise, nor close the call."""
+        self._on_tokens = on_tokens
         self.has_replies = asyncio.Event()
         self._fleet = fleet
         self._pool = pool
@@ -31,17 +35,17 @@ class Call:
         self._unfinished: dict[Group, tuple[bool, int]] = {}
         self._undelivered: list[tuple[int, int]] = []
 
-    async def submit(self, asks: list[Ask]) -> None:
-        """Waits while the gateway's backlog is full, and, for text, until an engine can render it."""
+    async def submit(self, asks: list[Ask], rendered: list[bytes] | None = None) -> None:
+        """Waits while the gateway's backlog is full, and, for text not yet `rendered`, until an engine renders it."""
         batch: list[Group] = []
         for start in range(0, len(asks), _RENDER_BATCH):
             part = asks[start : start + _RENDER_BATCH]
-            rendered = iter(await self._render([ask.content for ask in part if not isinstance(ask.content, bytes)]))
-            for ask in part:
+            prompts = rendered[start : start + _RENDER_BATCH] if rendered else await self._ids_of(part)
+            for ask, ids in zip(part, prompts, strict=True):
                 if self._backlog.full:
                     self._route(batch)
                     await self._backlog.room()
-                self._accept(ask, ask.content if isinstance(ask.content, bytes) else next(rendered), batch)
+                self._accept(ask, ids, batch)
             self._route(batch)
             await asyncio.sleep(0)
 
@@ -63,6 +67,17 @@ class Call:
         finally:
             self._backlog.remove(sum(samples for samples, _ in costs), sum(size for _, size in costs))
 
+    def so_far(self) -> dict[tuple[int, int], Tokens]:
+        """The tokens that are known of each sample of each unfinished group, by the prompt's index and its own."""
+        samples = [sample for group in self._unfinished for sample in group.samples]
+        lanes = {sample.lane for sample in samples if sample.lane}
+        reported = {sample: tokens for lane in lanes for sample, tokens in lane.reported_tokens().items()}
+        known = {(each.group.index, each.index): reported.get(each) or each.prefix or Tokens() for each in samples}
+        for group in self._unfinished:
+            for index, completion in group.completions.items():
+                known[group.index, index] = msgspec.msgpack.decode(completion, type=Completion).tokens
+        return known
+
     def close(self) -> None:
         """Cancel what is unfinished."""
         self._undelivered += [(group.size, size) for group, (_, size) in self._unfinished.items()]
@@ -83,7 +98,7 @@ class Call:
             self._reply(Refused(ask.index, Failure.of(error)))
             return
         media = ask.content if isinstance(ask.content, Chat) and ask.content.has_media else None
-        group = Group(ask.index, ids, ask.sampling, self._end, media, ask.session)
+        group = Group(ask.index, ids, ask.sampling, self._end, media, ask.session, self._on_tokens)
         size = len(ids) + (len(msgspec.msgpack.encode(media)) if media else 0)
         self._unfinished[group] = (ids is not ask.content, size)
         self._backlog.add(group.size, size)
@@ -105,6 +120,10 @@ class Call:
     def _reply(self, reply: Reply) -> None:
         self._replies.append(reply)
         self.has_replies.set()
+
+    async def _ids_of(self, asks: list[Ask]) -> list[bytes | Failure]:
+        rendered = iter(await self._render([ask.content for ask in asks if not isinstance(ask.content, bytes)]))
+        return [ask.content if isinstance(ask.content, bytes) else next(rendered) for ask in asks]
 
     async def _render(self, prompts: list[Text | Chat]) -> list[bytes | Failure]:
         if not prompts:

@@ -28,6 +28,8 @@ class Run(msgspec.Struct, tag=0, array_like=True):
     chunk: int
     """Hand each sample back after this many tokens. 0: never."""
     legs: list[Leg]
+    stream: bool = False
+    """Report each step's tokens as `Stepped`, in place of progress records."""
 
 
 class Recall(msgspec.Struct, tag=1, array_like=True):
@@ -68,6 +70,11 @@ class Broken(msgspec.Struct, tag=7, array_like=True):
     reason: str
 
 
+class Stepped(msgspec.Struct, tag=8, array_like=True, gc=False):
+    ticket: int
+    tokens: Tokens
+
+
 Records = dict[int, Tokens]
 Order = Run | Recall | Abort
-Report = Done | HandedBack | Failed | Progress | Broken
+Report = Done | HandedBack | Failed | Progress | Broken | Stepped

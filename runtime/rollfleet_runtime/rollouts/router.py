@@ -11,7 +11,7 @@ from itertools import count
 from rollfleet.errors import SampleError
 from rollfleet.wire.failure import Failure
 from rollfleet.wire.samples import Tokens
-from rollfleet_runtime.link.messages import Abort, Done, Failed, HandedBack, Leg, Progress, Recall, Report, Run
+from rollfleet_runtime.link.messages import Abort, Done, Failed, HandedBack, Leg, Progress, Recall, Report, Run, Stepped
 from rollfleet_runtime.rollouts.balance import plan_moves
 from rollfleet_runtime.rollouts.lanes import OpenLanes
 from rollfleet_runtime.rollouts.suspects import FATAL_STRIKES, SUSPECT_STRIKES, blame, is_free_for, note_progress
@@ -25,6 +25,7 @@ class Router:
         """With `one_version`, a sample that has begun never moves, since its next engine may hold other weights."""
         self.lanes = OpenLanes()
         self.waiting = 0
+        self.holds: set[str] = set()
         self._tokens_per_chunk = tokens_per_chunk
         self._one_version = one_version
         self._may_sample = may_sample
@@ -51,6 +52,14 @@ class Router:
             self._cancelled = 0
         self.dispatch()
 
+    def hold(self, reason: str) -> None:
+        """Send nothing to any engine until `reason` is released."""
+        self.holds.add(reason)
+
+    def release(self, reason: str) -> None:
+        self.holds.discard(reason)
+        self.dispatch()
+
     def open(self, lane: Lane, version: int) -> None:
         lane.version = version
         if version >= self._newest_token:
@@ -72,6 +81,10 @@ class Router:
         if crash is not None and (culprit := blame(lane)):
             cause = f"it was running on {FATAL_STRIKES} engines when they failed. The last: {crash}"
             self._end(culprit, Failure.of(SampleError(cause)))
+        for group in {sample.group for sample in reported if sample.streamed and not sample.group.movable}:
+            if not group.ended:
+                cause = "its engine was lost after part of it was streamed, and its sampler's state cannot move."
+                self._end(group, Failure.of(SampleError(cause)))
         self._requeue([(sample, reported.get(sample)) for sample in lane.running.values()])
         lane.running.clear()
         lane.records.clear()
@@ -84,12 +97,17 @@ class Router:
             if isinstance(report, Done):
                 if sample := lane.running.pop(report.ticket, None):
                     group = sample.group
-                    sample.prefix = None
+                    sample.prefix = sample.streamed = None
                     group.strikes = 0
                     group.completions[sample.index] = report.completion
                     if len(group.completions) == len(group.samples):
                         group.ended, group.samples = True, []
                         group.on_end(group, None)
+            elif isinstance(report, Stepped):
+                if (sample := lane.running.get(report.ticket)) and sample.group.on_tokens:
+                    sample.streamed = sample.streamed or []
+                    sample.streamed.append(report.tokens)
+                    sample.group.on_tokens(sample.group.index, sample.index, report.tokens)
             elif isinstance(report, HandedBack):
                 if sample := lane.running.pop(report.ticket, None):
                     note_progress({sample: report.tokens})
@@ -105,7 +123,7 @@ class Router:
 
     def rebalance(self) -> None:
         """Move work to engines that have run out of it."""
-        if self.waiting:
+        if self.waiting or self.holds:
             return
         for source, target, samples in plan_moves(self.lanes):
             for sample in samples:
@@ -113,7 +131,7 @@ class Router:
             source.send(Recall([sample.ticket for sample in samples]))
 
     def dispatch(self) -> None:
-        if not self._may_sample():
+        if self.holds or not self._may_sample():
             return
         queue = self._queue
         while queue:
@@ -161,7 +179,7 @@ class Router:
             lane.running[sample.ticket] = sample
             legs.append(Leg(sample.ticket, sample.index, sample.prefix))
         chunk = self._tokens_per_chunk if group.movable else 0
-        lane.send(Run(group.prompt_ids, group.media, group.sampling, group.movable, chunk, legs))
+        lane.send(Run(group.prompt_ids, group.media, group.sampling, group.movable, chunk, legs, bool(group.on_tokens)))
         self.waiting -= len(samples)
         self.lanes.remember(group, lane)
         self.lanes.reweigh(lane)
@@ -185,7 +203,7 @@ class Router:
             if tokens and sample.group.movable:
                 sample.prefix = tokens
                 self._keep_versions_rising(int.from_bytes(tokens.versions[-4:], "little"))
-            sample.lane = None
+            sample.lane = sample.streamed = None
             self.waiting += 1
             by_group[sample.group].append(sample)
         self._queue.extendleft(reversed(by_group.values()))

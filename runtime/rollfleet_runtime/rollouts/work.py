@@ -22,6 +22,8 @@ class Group:
     """Called once, unless the group is cancelled."""
     media: Chat | None = None
     session: str | None = None
+    on_tokens: Callable[[int, int, Tokens], None] | None = None
+    """Given the group's index, a sample's index, and each of that sample's steps, once and in order."""
     samples: list["Sample"] = field(default_factory=list)
     completions: dict[int, msgspec.Raw] = field(default_factory=dict)
     movable: bool = True
@@ -40,6 +42,8 @@ class Sample:
     group: Group
     index: int
     prefix: Tokens | None = None
+    streamed: list[Tokens] | None = None
+    """The steps after `prefix` that `on_tokens` has been given."""
     furthest: int = 0
     lane: "Lane | None" = None
     ticket: int = 0
@@ -64,7 +68,7 @@ class Lane:
 
     def reported_tokens(self) -> dict[Sample, Tokens]:
         """All that is known of each running sample that has reported progress."""
-        parts: dict[Sample, list[Tokens]] = {}
+        parts = {each: [each.prefix or Tokens(), *each.streamed] for each in self.running.values() if each.streamed}
         for records in self.records:
             for ticket, tokens in _RECORDS.decode(records).items():
                 if sample := self.running.get(ticket):
