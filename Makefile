@@ -5,7 +5,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 REGISTRY ?= localhost
 BUILD ?= docker build
 
-.PHONY: generate images image-operator image-cpu image-gpu e2e env lock lint test demo
+.PHONY: generate images image-operator image-cpu image-gpu e2e env lock lint test demo chaos
 
 env: .venv/installed
 
@@ -29,6 +29,9 @@ test: env
 
 demo: env
 	$(BIN)/python -m examples.demo $(if $(MODEL),--model "$(MODEL)") $(if $(STEPS),--steps "$(STEPS)")
+
+chaos: env
+	$(BIN)/python -m benchmarks.chaos
 
 generate: env
 	$(BIN)/python -m rollfleet_operator.definition

@@ -4,12 +4,9 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import msgspec
 import psutil
 import pytest
 
-from rollfleet.transport import Transport
-from rollfleet.wire.status import Wanted
 from tests.support.architectures import build_model
 from tests.support.fleets import engine_processes, running_fleet
 from tests.support.models import tiny_checkpoint
@@ -66,9 +63,7 @@ def test_an_engine_that_cannot_start_says_why(fleet, spec, tmp_path):
         {"name": "argument", "model": spec["model"], "engineArgs": {"max_model_length": 64}},
         {"name": "weights", "model": str(broken)},
     ]
-    transport = Transport(fleet.url, fleet.token)
-    transport.run(transport.request("PUT", "/v1/fleet", msgspec.json.encode(Wanted(spec={**spec, "auxiliary": pools}))))
-    transport.close()
+    fleet.want({**spec, "auxiliary": pools})
     status = fleet.wait_until(lambda status: sum(bool(engine.failures) for engine in status.engines) == 2)
     assert "max_model_length, which this vLLM does not know. Did you mean max_model_len?" in status.pools[1].problem
     assert "SafetensorError" in status.pools[2].problem

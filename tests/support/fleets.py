@@ -7,12 +7,13 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from rollfleet import Client, UnavailableError
+from rollfleet.transport import Transport
 
 START_S = 400
 
@@ -25,13 +26,13 @@ class RunningFleet:
         self.token = token
         self._wait(lambda: (state_dir / "url").exists(), START_S, "no URL was written")
         self.url = (state_dir / "url").read_text().strip()
-        self._watcher = self.client(timeout=10)
+        self.watcher = self.client(timeout=10)
 
     def client(self, **options):
         return Client(self.url, token=self.token, **options)
 
     def status(self):
-        return self._watcher.status()
+        return self.watcher.status()
 
     def wait_until(self, holds, timeout=START_S):
         """Returns the first status for which `holds` is true."""
@@ -51,6 +52,11 @@ class RunningFleet:
             return all(pool.ready == pool.replicas for pool in status.pools)
 
         return self.wait_until(all_ready, timeout)
+
+    def want(self, spec):
+        """Change the pools, as the operator would."""
+        with closing(Transport(self.url, self.token)) as transport:
+            transport.run(transport.request("PUT", "/v1/fleet", json.dumps({"spec": spec}, default=str).encode()))
 
     def gateway(self):
         children = psutil.Process(self.process.pid).children()
@@ -87,7 +93,7 @@ def running_fleet(folder, spec, standby=False, wait=True, env=None):
         )
     try:
         fleet = RunningFleet(process, state_dir, log, token)
-        with fleet._watcher:
+        with fleet.watcher:
             if wait:
                 fleet.wait_ready()
             yield fleet

@@ -1,5 +1,7 @@
 """Tiny random checkpoints with tokenizers."""
 
+from itertools import count, islice, product
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -21,10 +23,10 @@ def tiny_checkpoint(folder, seed=0, **config):
     return folder
 
 
-def byte_tokenizer():
-    """A token for each byte. The rest of the vocabulary is pairs of letters, which encoding never produces."""
-    pairs = [first + second for first in "abcdefghijklmnop" for second in "abcdefghijklmnop"]
-    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *pairs][:VOCABULARY]
+def byte_tokenizer(size=VOCABULARY):
+    """A token for each byte. The rest of the vocabulary is runs of letters, which encoding never produces."""
+    runs = ("".join(run) for length in count(2) for run in product("abcdefghijklmnop", repeat=length))
+    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *islice(runs, size)][:size]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

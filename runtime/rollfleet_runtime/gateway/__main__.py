@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -19,7 +18,7 @@ from rollfleet.errors import AuthenticationError, RollfleetError
 from rollfleet.wire.status import Wanted
 from rollfleet_runtime.fleet.fleet import Fleet
 from rollfleet_runtime.fleet.ray_cluster import NAMESPACE, RayCluster
-from rollfleet_runtime.gateway import REFUSED_EXIT_CODE
+from rollfleet_runtime.gateway import REFUSED_EXIT_CODE, tune_garbage_collector
 from rollfleet_runtime.gateway.app import build_app, spec_of
 from rollfleet_runtime.gateway.weight_routes import weight_routes
 from rollfleet_runtime.handover.routes import handover_routes
@@ -91,9 +90,7 @@ def main() -> None:
         ray.init(options.ray_address, namespace=NAMESPACE, logging_level=logging.WARNING)
         # Ray prints a page about each process that is killed. The fleet logs a line with the cause.
         vars(ray._private.worker)["print_to_stdstream"] = lambda *_, **__: None
-        # With many samples in flight, the default thresholds spend more on collection than on routing.
-        gc.freeze()
-        gc.set_threshold(50_000, 20, 100)
+        tune_garbage_collector()
         asyncio.run(serve(options, token))
     except RollfleetError as error:
         ray.shutdown()
