@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import torch
 
 from rollfleet.errors import WeightsError
-from rollfleet.weights.kernels import kernels_for
+from rollfleet.weights.kernels import digest_of, kernels_for
 from rollfleet.weights.pieces import Piece, sparse_pieces, whole_pieces
-from rollfleet.weights.regions import WORD_TYPES, Region, as_words, bounded
+from rollfleet.weights.regions import WORD_TYPES, Region, as_words
 from rollfleet.weights.snapshot import Layout, Placement, Snapshot, keeper
 from rollfleet.wire.weights import DIGEST_MODULUS, Served, Span, TensorSpec
 
@@ -64,9 +64,7 @@ class Scan:
         dtype = _checked_dtype(name, tensor, spec)
         device = tensor.device if tensor.is_cuda else torch.device("cpu")
         if name in self._served.tied:
-            words = as_words(tensor.to(device, dtype).reshape(-1))
-            sums = kernels_for(device).digester(list(bounded(Region.flat(place, 0, words))))()
-            self.tied_digests[name] = sum(sums[:, 0].tolist()) % DIGEST_MODULUS
+            self.tied_digests[name] = digest_of(tensor.to(device, dtype))
         elif dtype.itemsize > spec.word_bytes:
             self._copy(place, as_words(tensor.to(dtype).reshape(-1)), WORD_TYPES[spec.word_bytes], device)
         else:

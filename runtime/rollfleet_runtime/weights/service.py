@@ -1,6 +1,7 @@
-"""The gateway's weights: one order of versions, each verified before it is recorded and recorded before it is served."""
+"""The gateway's weights: one order of versions, each verified, then recorded, then served."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from contextlib import aclosing
@@ -21,6 +22,8 @@ from rollfleet_runtime.weights.store import Store
 from rollfleet_runtime.weights.targets import Description, Holding, WeightTarget
 from rollfleet_runtime.weights.upkeep import Upkeep
 from rollfleet_runtime.weights.uploads import Uploads
+
+log = logging.getLogger(__name__)
 
 Engines = Callable[[], Sequence[WeightTarget]]
 
@@ -233,13 +236,16 @@ class WeightService:
         )
         try:
             await self._verify(entry)
+            verified = time.monotonic()
             await self._record(entry)
         except Exception:
             self._followers.discard(self._engines(), entry)
             raise
         self.history.add(entry)
         self._digests = manifest.digests
-        await self._followers.announce(self._engines(), patience=time.monotonic() - started)
+        await self._followers.announce(self._engines(), patience=verified - started)
+        times = (entry.size / 1e6, verified - started, time.monotonic() - verified)
+        log.info("Version %d: %.1f MB, verified in %.3f s, served %.3f s later", entry.version, *times)
         self._upkeep.wake(self._pinned.catalog.nbytes)
         return entry
 

@@ -13,7 +13,8 @@ from typing import Protocol, cast
 
 import torch
 
-from rollfleet.weights.regions import Edit, Region
+from rollfleet.weights.regions import Edit, Region, as_words, bounded
+from rollfleet.wire.weights import DIGEST_MODULUS
 
 POSITION_FACTOR = 0x9E3779B1
 FIRST_FACTOR = 0x85EBCA6B
@@ -33,3 +34,11 @@ class Kernels(Protocol):
 
 def kernels_for(device: torch.device) -> Kernels:
     return cast(Kernels, import_module(".gpu" if device.type == "cuda" else ".cpu", __name__))
+
+
+def digest_of(tensor: torch.Tensor) -> int:
+    if not tensor.numel():
+        return 0
+    regions = list(bounded(Region.flat(0, 0, as_words(tensor.reshape(-1)))))
+    digests: list[int] = kernels_for(tensor.device).digester(regions)()[:, 0].tolist()
+    return sum(digests) % DIGEST_MODULUS

@@ -127,10 +127,9 @@ def _digest(table, rows, sums, WORD: tl.constexpr, TILE: tl.constexpr, MASKED: t
         for step in range(0, TILE, BLOCK):
             index = first + step + tl.arange(0, BLOCK)
             words = tl.load(base + index).to(tl.uint32)
-            if columns == count:
-                position = start + index.to(tl.uint32)
-            else:
-                position = _locate(row, index, WORD)[1]
+            position = start + index.to(tl.uint32)
+            if columns != count:
+                _, position = _locate(row, index, WORD)
             digest += _hash(position, words)
             if MASKED:
                 highest = tl.maximum(highest, words & mask)

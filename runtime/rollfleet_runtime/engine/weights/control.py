@@ -121,6 +121,8 @@ class EngineWeights:
         if doubt:
             copies = {host: path for rank in ranks for host, path in rank.host_copies.items()}
             await self._llm.collective_rpc("share_host_copy", args=(copies,))
+            if changed := next(filter(None, await self._llm.collective_rpc("prove_reload")), None):
+                raise WeightsError(f"vLLM cannot update this model: reloading the same weights changes {changed}")
         self._shards = [shard for rank in ranks for shard in rank.shards]
         if self._llm.vllm_config.load_config.load_format != "dummy":
             found = zip(self._shards, chain(*(rank.digests for rank in ranks)), strict=True)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers import utils
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from rollfleet_runtime.engine.weights.rank import RankWeights
@@ -26,6 +27,13 @@ class PolicyWorker(RankWeights, CpuWorker):
         # vLLM's own choice hides a packed copy of each weight in a closure, where no update reaches it.
         utils.dispatch_cpu_unquantized_gemm = _use_plain_linear
         super().load_model(**options)
+
+    def reload_weights(self, **options: Any) -> None:
+        # vLLM packs experts only when it first makes their kernel, and would reload them unpacked.
+        for layer in self.model_runner.get_model().modules():
+            if isinstance(getattr(layer, "quant_method", None), UnquantizedFusedMoEMethod):
+                layer.quant_method.moe_kernel = None
+        super().reload_weights(**options)
 
 
 def _use_plain_linear(layer: Any, remove_weight: bool) -> None:

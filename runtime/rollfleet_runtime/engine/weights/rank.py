@@ -13,6 +13,7 @@ import msgspec
 import torch
 
 from rollfleet.errors import WeightsError
+from rollfleet.weights.kernels import digest_of
 from rollfleet.weights.kernels.cpu import THREADS
 from rollfleet.weights.regions import Region
 from rollfleet.wire.weights import Catalog
@@ -46,7 +47,6 @@ class RankWeights:
     model_runner: Any
     device: torch.device
     local_rank: int
-    reload_weights: Callable[..., None]
 
     _replica: Replica | None = None
     _host_copy: HostCopy | None = None
@@ -101,6 +101,18 @@ class RankWeights:
     def share_host_copy(self, paths: dict[str, str]) -> None:
         self._host_copy = self._host_copy or HostCopy(self._catalog, os.open(paths[socket.gethostname()], os.O_RDWR))
 
+    def prove_reload(self) -> str | None:
+        """vLLM reloads some layers into another layout than it loads them. Names a weight that a reload changes."""
+        if self._loading.checkpoint.dummy:
+            return None
+        model = self.model_runner.get_model()
+        fresh = _fingerprints(model)
+        self._reload()
+        if self._slot:
+            self._slot.install(None)
+        reloaded = _fingerprints(model)
+        return next((name for name in fresh if reloaded.get(name) != fresh[name]), None)
+
     def load_upload(self, url: str, token: str, upload: str, encoded: bytes, replay: bool) -> None:
         self.discard_weights()
         cancelled, upcoming = self._cancelled, self._next
@@ -147,14 +159,17 @@ class RankWeights:
         """Runs while the scheduler is paused."""
         self._write_staged()
         if self._host_copy and self._next.changes_weights:
-            tensors = self._host_copy.tensors
-            names = (
-                (spec.name, self._catalog.tied.get(spec.name, spec.name)) for spec in self._loading.checkpoint.tensors
-            )
-            self.reload_weights(weights_iterator=((name, tensors[own]) for name, own in names if own in tensors))
+            self._reload()
         if self._slot:
             self._slot.install(self._next.adapter)
         self._next = _Next()
+
+    def _reload(self) -> None:
+        assert self._host_copy
+        tensors, tied = self._host_copy.tensors, self._catalog.tied
+        names = ((spec.name, tied.get(spec.name, spec.name)) for spec in self._loading.checkpoint.tensors)
+        weights = ((name, tensors[own]) for name, own in names if own in tensors)
+        self.reload_weights(weights_iterator=weights)  # type: ignore[attr-defined]
 
     def _write_staged(self) -> None:
         if self._replica and self._next.staged and self._next.changes_weights:
@@ -168,3 +183,7 @@ class RankWeights:
             return work()
 
         self._work = self._thread.submit(on_this_device)
+
+
+def _fingerprints(model: torch.nn.Module) -> dict[str, int]:
+    return {name: digest_of(weight.detach()) for name, weight in model.named_parameters()}

@@ -79,7 +79,7 @@ def watching_reads(trace: Trace) -> Iterator[None]:
 
     class Watcher(TorchDispatchMode):
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if not op.is_view:
+            if not op.is_view and not (op is aten.copy_.default and args[0].is_set_to(args[1])):
                 for name in _named(loaded, (args, kwargs)):
                     trace.suspect(f"{name} is repacked, or other weights are derived from it ({op})")
             return op(*args, **kwargs or {})

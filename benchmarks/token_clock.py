@@ -1,0 +1,51 @@
+"""Times tokens as vLLM's core process collects them, the same way for a fleet and for stock vLLM.
+
+Name `Clocked` as the engine's `worker_extension_cls`. It needs the worker in the core's process: one rank.
+"""
+
+import os
+import time
+from pathlib import Path
+from statistics import median
+
+LOG = "TOKEN_CLOCK_LOG"
+
+
+class Clocked:
+    pass
+
+
+def _install():
+    from vllm.v1.engine.core import EngineCore
+
+    label = EngineCore._attach_weight_version
+    log = Path(os.environ[LOG]).open("a", buffering=1)  # noqa: SIM115
+    last = {}
+
+    def label_and_time(core, outputs):
+        label(core, outputs)
+        now, version = time.monotonic(), core._weight_version
+        ids = [out.request_id for step in outputs.values() for out in step.outputs if out.new_token_ids]
+        before = [last[request] for request in ids if request in last]
+        last.update(dict.fromkeys(ids, (now, version)))
+        if before:
+            crossing = max((now - then for then, old in before if old != version), default=0)
+            log.write(f"{now} {now - min(before)[0]} {crossing}\n")
+
+    EngineCore._attach_weight_version = label_and_time
+
+
+def gaps(log, decoding_from, update_from):
+    """In ms: a plain step, what the update added where a sequence changed version, and the most it added anywhere."""
+    rows = [[float(word) for word in line.split()] for line in log.read_text().splitlines()[:-1]]
+    step = median(gap for at, gap, _ in rows if decoding_from < at < update_from)
+    during = [row for row in rows if row[0] > update_from]
+    return {
+        "step": 1e3 * step,
+        "added gap": 1e3 * (max(crossing for _, _, crossing in during) - step),
+        "worst gap added": 1e3 * (max(gap for _, gap, _ in during) - step),
+    }
+
+
+if LOG in os.environ:
+    _install()
