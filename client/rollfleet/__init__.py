@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from rollfleet.client import AsyncClient, Client
     from rollfleet.prompts import Prompt
     from rollfleet.results import Batch, Group, Groups, Sample
+    from rollfleet.sessions import Trajectory
     from rollfleet.streams import AsyncStream, Stream
+    from rollfleet.wire.sessions import Session
     from rollfleet.wire.status import FleetStatus
 
 __all__ = [
@@ -36,8 +38,10 @@ __all__ = [
     "RollfleetError",
     "Sample",
     "SampleError",
+    "Session",
     "StoreError",
     "Stream",
+    "Trajectory",
     "UnavailableError",
     "WeightsError",
 ]
@@ -47,7 +51,9 @@ _HOMES = {
     "client": ("AsyncClient", "Client"),
     "prompts": ("Prompt",),
     "results": ("Batch", "Group", "Groups", "Sample"),
+    "sessions": ("Trajectory",),
     "streams": ("AsyncStream", "Stream"),
+    "wire.sessions": ("Session",),
     "wire.status": ("FleetStatus",),
 }
 

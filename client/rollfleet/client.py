@@ -16,9 +16,11 @@ from rollfleet.errors import InvalidRequestError
 from rollfleet.feed import Feed, VersionWatch
 from rollfleet.prompts import AskMaker, PromptLike, refuse_lone_prompt
 from rollfleet.results import Groups
+from rollfleet.sessions import Trajectory, open_session, trajectory
 from rollfleet.staleness import StalenessBudget
 from rollfleet.streams import AsyncStream, Stream
 from rollfleet.transport import DEFAULT_TIMEOUT_S, Transport
+from rollfleet.wire.sessions import DEFAULT_TTL_S, Session
 from rollfleet.wire.status import FleetStatus
 
 if TYPE_CHECKING:
@@ -159,6 +161,14 @@ class Client(_Calls):
         """Publish the weights of `version` as a new version."""
         return self._transport.run(self._rollback(version))
 
+    def open_session(self, ttl: float = DEFAULT_TTL_S) -> Session:
+        """Chats sent to its `base_url` are recorded. It is dropped after `ttl` seconds without use."""
+        return self._transport.run(open_session(self._transport, ttl))
+
+    def trajectory(self, session: Session | str, *, close: bool = True) -> Trajectory:
+        """The tokens of a session's finished turns."""
+        return self._transport.run(trajectory(self._transport, session, close))
+
     def status(self) -> FleetStatus:
         return self._transport.run(self._status())
 
@@ -219,6 +229,12 @@ class AsyncClient(_Calls):
 
     async def rollback(self, version: int) -> int:
         return await self._run(self._rollback(version))
+
+    async def open_session(self, ttl: float = DEFAULT_TTL_S) -> Session:
+        return await self._run(open_session(self._transport, ttl))
+
+    async def trajectory(self, session: Session | str, *, close: bool = True) -> Trajectory:
+        return await self._run(trajectory(self._transport, session, close))
 
     async def status(self) -> FleetStatus:
         return await self._run(self._status())

@@ -49,6 +49,8 @@ def test_the_public_surface():
         "Groups",
         "Batch",
         "FleetStatus",
+        "Session",
+        "Trajectory",
     }
     assert set(rollfleet.__all__) == {f"{name}Error" for name in errors} | others
     assert all(issubclass(getattr(rollfleet, f"{name}Error"), rollfleet.RollfleetError) for name in errors)
