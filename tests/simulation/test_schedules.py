@@ -144,7 +144,9 @@ class Schedule:
             samples = read_group(answer, ask.content, None).samples
             assert len(samples) == ask.sampling.n
             for index, sample in enumerate(samples):
-                assert not self.streams or array("i", self.streamed[answer.index, index]).tolist() == sample.token_ids
+                assert (
+                    not self.streams or array("i", self.streamed[answer.index, index]).tolist() == sample.token_ids[:-1]
+                )
                 check_sample(prompt, sample, ask.sampling.max_tokens, seeded=ask.sampling.seed is not None)
                 assert sample.versions[0] >= published_before
                 assert self.mode != "drain" or len(set(sample.versions)) == 1

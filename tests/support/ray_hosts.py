@@ -38,10 +38,12 @@ def main():
         import ray
         from ray.cluster_utils import Cluster
 
+        (home / "ray").mkdir()
+        os.environ["RAY_TMPDIR"] = str(home)
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         cluster = Cluster()
         try:
-            host = {"num_cpus": 1, "num_gpus": 3, "object_store_memory": 100 << 20, "temp_dir": str(home)}
+            host = {"num_cpus": 1, "num_gpus": 3, "object_store_memory": 100 << 20}
             cluster.add_node(include_dashboard=False, **host)
             cluster.add_node(**host)
             ray.init(cluster.address, namespace="rollfleet", log_to_driver=False)

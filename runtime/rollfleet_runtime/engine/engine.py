@@ -12,7 +12,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from rollfleet_runtime.engine.config import build_config
-from rollfleet_runtime.engine.processes import read_activity
+from rollfleet_runtime.engine.processes import ranks_under, read_activity, track_native_shared_memory, until_one_ends
 from rollfleet_runtime.engine.prompts import Prompts
 from rollfleet_runtime.engine.requests import RequestMaker
 from rollfleet_runtime.engine.sampler import Sampler
@@ -39,7 +39,10 @@ class Engine:
         self._sampler: Sampler | None = None
         self._progressed = True
         self._broken: str | None = None
-        self._tasks = [asyncio.create_task(self._or_break(work)) for work in (self._read_steps(), self._beat())]
+        duties = [self._read_steps(), self._beat()]
+        if llm.vllm_config.parallel_config.world_size > 1:
+            duties.append(self._watch_ranks())
+        self._tasks = [asyncio.create_task(self._or_break(duty)) for duty in duties]
 
     @classmethod
     async def start(cls, settings: EngineSettings, meeting: Rendezvous) -> Self:
@@ -80,6 +83,11 @@ class Engine:
             self._progressed = True
             if self._sampler is not None:
                 await self._sampler.absorb(step)
+
+    async def _watch_ranks(self) -> None:
+        track_native_shared_memory()
+        await until_one_ends(ranks_under(self.llm.engine_core.resources.engine_manager.processes[0].pid))
+        raise EngineDeadError
 
     async def _beat(self) -> None:
         probe: asyncio.Task[None] | None = None

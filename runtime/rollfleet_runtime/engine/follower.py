@@ -8,7 +8,12 @@ from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 from rollfleet.errors import UnavailableError
 from rollfleet_runtime.engine.config import build_config
 from rollfleet_runtime.engine.forking import ForkedProcess
-from rollfleet_runtime.engine.processes import watch_for_stopped
+from rollfleet_runtime.engine.processes import (
+    ranks_under,
+    track_native_shared_memory,
+    until_one_ends,
+    watch_for_stopped,
+)
 from rollfleet_runtime.link.settings import EngineSettings, Rendezvous
 
 
@@ -19,7 +24,8 @@ class Follower:
 
     async def watch(self) -> None:
         """Ends only by raising."""
-        await watch_for_stopped(asyncio.ensure_future(asyncio.to_thread(self._process.join)))
+        track_native_shared_memory()
+        await watch_for_stopped(asyncio.create_task(until_one_ends(ranks_under(self._process.pid or 0))))
         raise UnavailableError("a rank on another of its hosts has ended")
 
 

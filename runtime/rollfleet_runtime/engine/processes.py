@@ -2,11 +2,13 @@
 
 import asyncio
 import os
+import re
 import signal
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -15,6 +17,8 @@ from rollfleet.errors import UnavailableError
 
 STOPPED_S = 5
 _EXIT_S = 25.0
+_RANK_POLL_S = 0.2
+_NATIVE_SHARED_MEMORY = re.compile(r"/dev/shm(/(?:vllm_dist_|nccl-)\S+)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,25 @@ def read_activity() -> Activity:
             cpu_seconds += sum(process.cpu_times()[:4])
     runnable = bool(states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP})
     return Activity(psutil.STATUS_STOPPED in states, runnable, cpu_seconds)
+
+
+def ranks_under(pid: int) -> list[psutil.Process]:
+    return psutil.Process(pid).children()
+
+
+async def until_one_ends(ranks: list[psutil.Process]) -> None:
+    """vLLM itself first gives the other ranks nine seconds to exit, which they spend waiting for the dead one."""
+    with suppress(psutil.NoSuchProcess):
+        while all(rank.status() != psutil.STATUS_ZOMBIE for rank in ranks):
+            await asyncio.sleep(_RANK_POLL_S)
+
+
+def track_native_shared_memory() -> None:
+    """Have the resource tracker also remove what the ranks' collectives have made outside Python."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(OSError):
+            for name in set(_NATIVE_SHARED_MEMORY.findall(Path(f"/proc/{process.pid}/maps").read_text())):
+                resource_tracker.register(name, "shared_memory")
 
 
 async def watch_for_stopped(work: asyncio.Future[Any]) -> None:

@@ -35,7 +35,7 @@ class Prompts:
         if isinstance(prompt, Text):
             rendered = await self._renderer.render_cmpl_async([{"prompt": prompt.text}])
             return rendered[0]
-        _refuse_unsafe(prompt)
+        refuse_unsafe(prompt)
         add_prompt = self._generates and not prompt.template_kwargs.get("continue_final_message")
         params = ChatParams(chat_template_kwargs={"add_generation_prompt": add_prompt, **prompt.template_kwargs})
         # vLLM's media cache assumes that all it renders reaches this engine's core.
@@ -43,7 +43,7 @@ class Prompts:
         return rendered[0]
 
 
-def _refuse_unsafe(chat: Chat) -> None:
+def refuse_unsafe(chat: Chat) -> None:
     """vLLM would fetch any URL or load any tensor that a message names."""
     if reserved := _RESERVED_TEMPLATE_KWARGS & chat.template_kwargs.keys():
         raise InvalidRequestError(f"chat_template_kwargs cannot set {min(reserved)}.")

@@ -76,6 +76,10 @@ class Running:
         columns = self.ids[start:], self._logprobs[start:], self._versions[start:]
         return Tokens(*(each.tobytes() for each in (*columns, self._top_ids[top:], self._top_logprobs[top:])))
 
+    def is_complete(self, finish_reason: str | None) -> bool:
+        """vLLM also says "length" at the end of a chunk."""
+        return bool(self.stop_string) or finish_reason == "stop" or len(self.ids) >= self.limit
+
     def complete(self, stopped: bool, stop_token: int | None, tokenizer: Any) -> Completion:
         if self._experts:
             self._extras["routed_experts"] = pack(np.concatenate(self._experts))

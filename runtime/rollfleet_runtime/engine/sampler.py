@@ -69,7 +69,7 @@ class Sampler:
                 if new_ids := output.new_token_ids:
                     rows = packed.slice_request(position, len(new_ids)) if packed else output.new_logprobs
                     sample.extend(new_ids, rows, version, reason == "stop")
-                    if sample.streams:
+                    if sample.streams and not sample.is_complete(reason):
                         self.gateway.send(Stepped(sample.ticket, sample.tokens(sample.reported)))
                         sample.reported = len(sample.ids)
                 if (scored := output.new_prompt_logprobs_tensors) is not None:
@@ -93,7 +93,7 @@ class Sampler:
             if not np.isfinite(scores).all():
                 raise SampleError("its score is not finite.")
             completion = Completion(Tokens(), "stop", scores=pack(scores))
-        elif sample.stop_string or reason == "stop" or len(sample.ids) >= sample.limit:
+        elif sample.is_complete(reason):
             completion = sample.complete(reason == "stop", output.stop_reason, self._tokenizer)
         elif reason in ("length", "abort"):
             self.gateway.send(HandedBack(sample.ticket, sample.tokens()))

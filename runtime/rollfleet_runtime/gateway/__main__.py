@@ -16,10 +16,12 @@ from aiohttp import web
 
 from rollfleet.errors import AuthenticationError, RollfleetError
 from rollfleet.wire.status import Wanted
+from rollfleet_runtime.compat.routes import Compat
 from rollfleet_runtime.fleet.fleet import Fleet
 from rollfleet_runtime.fleet.ray_cluster import NAMESPACE, RayCluster
 from rollfleet_runtime.gateway import REFUSED_EXIT_CODE, tune_garbage_collector
 from rollfleet_runtime.gateway.app import build_app, spec_of
+from rollfleet_runtime.gateway.backlog import Backlog
 from rollfleet_runtime.gateway.weight_routes import weight_routes
 from rollfleet_runtime.handover.routes import handover_routes
 from rollfleet_runtime.weights.service import WeightService
@@ -49,7 +51,10 @@ async def serve(options: argparse.Namespace, token: str) -> None:
         await fleet.adopt()
         stop = _stop_request(options.attached)
         cleanup.push_async_callback(lambda: fleet.close(stop_engines=stop.done() and stop.result()))
-        app = build_app(fleet, token, [*weight_routes(weights), *handover_routes(options.url, token)])
+        compat = Compat(fleet, backlog := Backlog(), spec, options.state_dir, options.url, token)
+        cleanup.push_async_callback(compat.close)
+        routes = [*weight_routes(weights), *handover_routes(options.url, token), *compat.routes()]
+        app = build_app(fleet, token, routes, backlog)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
         await runner.setup()
         cleanup.push_async_callback(runner.cleanup)

@@ -22,10 +22,15 @@ _RETRY_S = 0.1
 
 class Call:
     def __init__(
-        self, fleet: Fleet, pool: str, backlog: Backlog, on_tokens: Callable[[int, int, Tokens], None] | None = None
+        self,
+        fleet: Fleet,
+        pool: str,
+        backlog: Backlog,
+        on_tokens: Callable[[int, int, Tokens], None] | None = None,
+        on_done: Callable[[int, int, msgspec.Raw], None] | None = None,
     ) -> None:
-        """`on_tokens` streams each sample, as in `Group`. It must not raise, nor close the call."""
-        self._on_tokens = on_tokens
+        """`on_tokens` and `on_done` are as in `Group`. They must not raise, nor close the call."""
+        self._on_tokens, self._on_done = on_tokens, on_done
         self.has_replies = asyncio.Event()
         self._fleet = fleet
         self._pool = pool
@@ -98,7 +103,7 @@ class Call:
             self._reply(Refused(ask.index, Failure.of(error)))
             return
         media = ask.content if isinstance(ask.content, Chat) and ask.content.has_media else None
-        group = Group(ask.index, ids, ask.sampling, self._end, media, ask.session, self._on_tokens)
+        group = Group(ask.index, ids, ask.sampling, self._end, media, ask.session, self._on_tokens, self._on_done)
         size = len(ids) + (len(msgspec.msgpack.encode(media)) if media else 0)
         self._unfinished[group] = (ids is not ask.content, size)
         self._backlog.add(group.size, size)

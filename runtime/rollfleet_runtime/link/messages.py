@@ -29,7 +29,7 @@ class Run(msgspec.Struct, tag=0, array_like=True):
     """Hand each sample back after this many tokens. 0: never."""
     legs: list[Leg]
     stream: bool = False
-    """Report each step's tokens as `Stepped`, in place of progress records."""
+    """Report the tokens of each step but the last as `Stepped`, in place of progress records."""
 
 
 class Recall(msgspec.Struct, tag=1, array_like=True):

@@ -100,6 +100,8 @@ class Router:
                     sample.prefix = sample.streamed = None
                     group.strikes = 0
                     group.completions[sample.index] = report.completion
+                    if group.on_done:
+                        group.on_done(group.index, sample.index, report.completion)
                     if len(group.completions) == len(group.samples):
                         group.ended, group.samples = True, []
                         group.on_end(group, None)

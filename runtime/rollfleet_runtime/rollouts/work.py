@@ -23,7 +23,9 @@ class Group:
     media: Chat | None = None
     session: str | None = None
     on_tokens: Callable[[int, int, Tokens], None] | None = None
-    """Given the group's index, a sample's index, and each of that sample's steps, once and in order."""
+    """Given the group's index, a sample's index, and each of that sample's steps but its last, once and in order."""
+    on_done: Callable[[int, int, msgspec.Raw], None] | None = None
+    """Given the same indices and a sample's whole `Completion`, without waiting for the rest of the group."""
     samples: list["Sample"] = field(default_factory=list)
     completions: dict[int, msgspec.Raw] = field(default_factory=dict)
     movable: bool = True
