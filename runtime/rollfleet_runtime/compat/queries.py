@@ -1,0 +1,23 @@
+"""Query strings. A parameter that a route does not know is refused."""
+
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+
+from rollfleet.errors import InvalidRequestError
+
+T = TypeVar("T")
+
+
+class Query(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
+def read_query(request: web.Request, shape: type[T]) -> T:
+    if request.body_exists and request.content_length not in (0, len("{}")):
+        raise InvalidRequestError(f"{request.path} takes no body. Its arguments go in the query string.")
+    try:
+        return msgspec.convert(dict(request.query), shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"Bad query string: {error}") from None
