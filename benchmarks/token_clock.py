@@ -36,11 +36,12 @@ def _install():
 
 
 def gaps(log, decoding_from, update_from):
-    """In ms: a plain step, what the update added where a sequence changed version, and the most it added anywhere."""
+    """In ms. The gap is added where a sequence changes version; the worst one anywhere after the update began."""
     rows = [[float(word) for word in line.split()] for line in log.read_text().splitlines()[:-1]]
     step = median(gap for at, gap, _ in rows if decoding_from < at < update_from)
     during = [row for row in rows if row[0] > update_from]
     return {
+        "first token": 1e3 * (min(at for at, _, crossing in during if crossing) - update_from),
         "step": 1e3 * step,
         "added gap": 1e3 * (max(crossing for _, _, crossing in during) - step),
         "worst gap added": 1e3 * (max(gap for _, gap, _ in during) - step),

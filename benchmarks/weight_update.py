@@ -49,20 +49,23 @@ class Bench:
     @asynccontextmanager
     async def decoding(self, load):
         """Gives a row, to which the gaps between tokens from then on are added."""
-        logged = self.log.stat().st_size
         task = asyncio.create_task(load())
-        while self.log.stat().st_size < logged + 1000:
-            assert not task.done(), task.result()
-            await asyncio.sleep(0.05)
+        await self.steps(20)
         await asyncio.sleep(SETTLE_S / 2)
         steady = time.monotonic()
         await asyncio.sleep(SETTLE_S / 2)
         row, started = {}, time.monotonic()
         yield row
-        await asyncio.sleep(SETTLE_S / 4)
+        await self.steps(20)
         row |= token_clock.gaps(self.log, steady, started)
         task.cancel()
         await asyncio.wait([task])
+
+    async def steps(self, count):
+        logged = self.log.read_bytes().count(b"\n")
+        async with asyncio.timeout(60):
+            while self.log.read_bytes().count(b"\n") < logged + count:
+                await asyncio.sleep(0.05)
 
     async def report(self, title, once, repeats=None):
         """With one repeat there is no warm-up."""
@@ -77,7 +80,9 @@ async def fleet_case(bench, mode, shares):
     started = time.monotonic()
     with running_fleet(bench.folder / "fleet", spec, env={token_clock.LOG: str(bench.log)}) as fleet:
         status = fleet.status()
-        print(f"ready in {time.monotonic() - started:.0f} s at version {status.version}: {status.engines[0].update_path}")
+        print(
+            f"ready in {time.monotonic() - started:.0f} s at version {status.version}: {status.engines[0].update_path}"
+        )
         peak = watch_memory(fleet.gateway())
         async with AsyncClient(fleet.url, token=fleet.token) as client:
 
@@ -88,12 +93,10 @@ async def fleet_case(bench, mode, shares):
                 started = time.monotonic()
                 published = await client.publish(bench.model, wait=False, **options)
                 blocked = time.monotonic() - started
-                version = await published
-                (group,) = await client.generate([[1]], max_tokens=1)
-                first_token = time.monotonic() - started
-                assert group.samples[0].versions[0] == version
+                await published
+                returned = time.monotonic() - started
                 megabytes = json.loads(max(fleet.state_dir.glob("weights/versions/*.json")).read_text())["size"] / 1e6
-                return {"blocked": 1e3 * blocked, "first token": 1e3 * first_token, "MB": megabytes}
+                return {"blocked": 1e3 * blocked, "published": 1e3 * returned, "MB": megabytes}
 
             def step(share, busy=True, snapshot="device"):
                 async def once():
@@ -106,15 +109,24 @@ async def fleet_case(bench, mode, shares):
 
                 return once
 
+            (group,) = await client.generate(PROMPTS[:1], max_tokens=32, ignore_eos=True)
+            (old,) = group.samples
+            fresh = worst_error({status.version: bench.model}, PROMPTS[0], old)
             await bench.report(f"{mode}, a new trainer's first publish", step(0, busy=False), repeats=1)
             for share in shares:
                 await bench.report(f"{mode}, {share:.1%} changed", step(share), 1 if share > 0.3 else None)
             if mode == "keep":
                 await bench.report(f"{mode}, {shares[0]:.1%}, engine idle", step(shares[0], busy=False))
-                await bench.report(f"{mode}, {shares[0]:.1%}, idle, snapshot on host", step(shares[0], False, "host"), 2)
-            (group,) = await client.generate(PROMPTS[:1], max_tokens=8, ignore_eos=True)
+                await bench.report(
+                    f"{mode}, {shares[0]:.1%}, idle, snapshot on host", step(shares[0], False, "host"), 2
+                )
+            (group,) = await client.generate(PROMPTS[:1], max_tokens=32, ignore_eos=True)
             error = worst_error({fleet.status().version: bench.model}, PROMPTS[0], group.samples[0])
-            print(f"worst logprob error {error:.3f}; the gateway's peak memory {peak() / 1e6:.0f} MB", flush=True)
+            stale = worst_error({status.version: bench.model}, PROMPTS[0], old)
+            print(
+                f"worst logprob error: {fresh:.2f} at the start, {error:.2f} at the end, {stale:.2f} if never updated"
+            )
+            print(f"the gateway's peak memory {peak() / 1e6:.0f} MB", flush=True)
         print(*[line for line in fleet.log_tail().splitlines() if "verified in" in line][-20:], sep="\n")
     if DEVICE == "cuda":
         torch.cuda.empty_cache()
@@ -141,12 +153,9 @@ async def stock_case(bench, shares):
     def step(method, saved=None):
         async def once():
             async with bench.decoding(load) as row:
-                started = time.monotonic()
                 if saved:
                     await asyncio.to_thread(bench.model.save_pretrained, saved)
                 await stock_updates.update(llm, next(numbers), method, *([str(saved)] if saved else []))
-                await generate([1], 1)
-                row["first token"] = 1e3 * (time.monotonic() - started)
             return row
 
         return once

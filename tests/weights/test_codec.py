@@ -66,7 +66,12 @@ def test_a_change_outside_the_block_is_refused():
 
 @pytest.mark.parametrize(
     "payload",
-    [b"", b"\xc1", msgspec.msgpack.encode([b"x"] * 3), msgspec.msgpack.encode([zstandard.compress(bytes(1 << 26))] * 2)],
+    [
+        b"",
+        b"\xc1",
+        msgspec.msgpack.encode([b"x"] * 3),
+        msgspec.msgpack.encode([zstandard.compress(bytes(1 << 26))] * 2),
+    ],
     ids=["empty", "not msgpack", "too many planes", "inflates"],
 )
 def test_a_malformed_block_is_refused(payload):

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from rollfleet.errors import WeightsError
-from rollfleet.wire.weights import Served
+from rollfleet.wire.weights import Catalog, Served
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?:embedding_)?(?P<side>[AB])(?:\.weight)?")
 
@@ -23,11 +23,15 @@ def pack_adapter(tensors: Mapping[str, torch.Tensor], served: Served) -> bytes:
     for name, tensor in copies.items():
         if not tensor.isfinite().all():
             raise WeightsError(f"{name} holds NaN or infinity")
+    shapes = {name: list(tensor.shape) for name, tensor in copies.items()}
+    check_factors(shapes, served, served.max_lora_rank)
     return safetensors.torch.save(copies)
 
 
-def check_factors(shapes: Mapping[str, list[int]], weights: Mapping[str, tuple[int, ...]], max_rank: int) -> None:
+def check_factors(shapes: Mapping[str, list[int]], catalog: Catalog, max_rank: int) -> None:
     """vLLM pads a factor that is too small and fails on one that is too large, so sizes are checked before it loads."""
+    weights = {spec.name: spec.shape for spec in catalog.tensors}
+    weights |= {name: weights[source] for name, source in catalog.tied.items()}
     modules: dict[str, dict[str, list[int]]] = {}
     for name, shape in shapes.items():
         if not (factor := _FACTOR.fullmatch(name)):

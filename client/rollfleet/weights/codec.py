@@ -22,8 +22,13 @@ _ESCAPE = 15
 _GAP_BYTES = 4
 # The planes hold few real repeats, and a chance match costs more than the literals that it replaces.
 _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
-    strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, target_length=1 << 16, write_checksum=1
+    strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, write_checksum=1
 )
+
+
+# glibc hands freed buffers back to the kernel until it has seen one this large, and faulting their pages in again
+# doubles the time that a block takes.
+np.empty(24 << 20, np.uint8)
 
 
 def encode_whole(words: Words) -> bytes:

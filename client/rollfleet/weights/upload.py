@@ -1,7 +1,8 @@
-"""Encodes pieces on worker threads and sends each as soon as it is ready."""
+"""Encodes pieces on worker threads, and sends them."""
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future, wait
 from contextlib import contextmanager, suppress
@@ -15,9 +16,9 @@ from rollfleet.weights.progress import TransferProgress
 from rollfleet.wire.weights import Block, Published, Update
 
 _CONNECTIONS = 8
-# Pieces that may wait for a thread before the trainer is made to wait: up to 8 MiB each.
-_BACKLOG = 256
-_WHOLE_IN_FLIGHT = 32
+# Pieces held back during a scan, of up to 8 MiB each.
+_BACKLOG = 512
+_IN_FLIGHT = 24
 _ABANDON_S = 5.0
 
 
@@ -32,29 +33,27 @@ class Upload:
         self._path = f"/v1/weights/uploads/{name}"
         self._sent: list[Future[Block]] = []
         self._failure: BaseException | None = None
-        self._backlog = threading.Semaphore(_BACKLOG)
+        self._waiting: deque[Piece] = deque()
+        self._encoders = threading.Semaphore(_IN_FLIGHT)
         self._connections = asyncio.Semaphore(_CONNECTIONS)
 
-    def send(self, piece: Piece) -> Future[Block]:
-        """Waits for the CPU if it must, but never for the network."""
-        if self._failure:
-            raise self._failure
-        self._backlog.acquire()
-        encoding = self._threads.submit(piece)
-        encoding.add_done_callback(lambda _: self._backlog.release())
-        self._sent.append(self._transport.submit(self._put(f"{self._rank}-{len(self._sent)}", encoding)))
-        return self._sent[-1]
+    def send(self, piece: Piece) -> None:
+        """Pieces wait for `finish` while they can: threads at work slow a scan several times over."""
+        self._waiting.append(piece)
+        if len(self._waiting) > _BACKLOG:
+            self._start(self._waiting.popleft())
 
     def finish(self, pieces: Iterable[Piece]) -> list[Block]:
-        """Sends more pieces, only as fast as the network takes them, and waits for all."""
-        pieces = list(pieces)
-        in_flight = threading.Semaphore(_WHOLE_IN_FLIGHT)
-        with TransferProgress("Publishing weights", len(self._sent) + len(pieces), shown=self._rank == 0) as progress:
+        """Sends these pieces too, only as fast as the network takes them, and waits for all."""
+        self._waiting.extend(pieces)
+        in_flight = threading.Semaphore(_IN_FLIGHT)
+        total = len(self._sent) + len(self._waiting)
+        with TransferProgress("Publishing weights", total, shown=self._rank == 0) as progress:
             for sent in self._sent:
                 sent.add_done_callback(lambda _: progress.advance())
-            for piece in pieces:
+            while self._waiting:
                 in_flight.acquire()
-                sent = self.send(piece)
+                sent = self._start(self._waiting.popleft())
                 sent.add_done_callback(lambda _: in_flight.release())
                 sent.add_done_callback(lambda _: progress.advance())
             return [sent.result() for sent in self._sent]
@@ -70,6 +69,7 @@ class Upload:
             yield
         except BaseException as error:
             self._failure = error
+            self._waiting.clear()
             wait(self._sent, _ABANDON_S)
             for sent in self._sent:
                 sent.cancel()
@@ -77,6 +77,16 @@ class Upload:
                 with suppress(RollfleetError):
                     self._transport.run(self._transport.request("DELETE", self._path, timeout=_ABANDON_S))
             raise
+
+    def _start(self, piece: Piece) -> Future[Block]:
+        """Waits for a thread if it must, but never for the network."""
+        if self._failure:
+            raise self._failure
+        self._encoders.acquire()
+        encoding = self._threads.submit(piece)
+        encoding.add_done_callback(lambda _: self._encoders.release())
+        self._sent.append(self._transport.submit(self._put(f"{self._rank}-{len(self._sent)}", encoding)))
+        return self._sent[-1]
 
     async def _put(self, name: str, encoding: Future[Encoded]) -> Block:
         try:

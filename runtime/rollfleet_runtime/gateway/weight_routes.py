@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import aclosing
+from pathlib import Path
 
 import msgspec
 from aiohttp import web
@@ -14,14 +15,15 @@ _UPLOAD = f"{{upload:{NAME_PATTERN}}}"
 _BLOCK = f"{{block:{NAME_PATTERN}}}"
 _VERSION = r"{version:\d{1,18}}"
 _BODIES_IN = 12
-_BODIES_OUT = 16
+_BODIES_OUT = 12
 _CHUNK = 1 << 20
 # A peer that stops for this long gives up its turn.
 _STALL_S = 30.0
+_BODY_S = 120.0
 
 
 def weight_routes(weights: WeightService) -> list[web.RouteDef]:
-    receiving, sending, parsing = asyncio.Semaphore(_BODIES_IN), asyncio.Semaphore(_BODIES_OUT), asyncio.Lock()
+    receiving, sending = asyncio.Semaphore(_BODIES_IN), asyncio.Semaphore(_BODIES_OUT)
 
     async def describe(request: web.Request) -> web.Response:
         return _json(weights.served())
@@ -35,7 +37,10 @@ def weight_routes(weights: WeightService) -> list[web.RouteDef]:
 
     async def get_block(request: web.Request) -> web.StreamResponse:
         async with sending:
-            payload = memoryview(await weights.uploads.get(request.match_info["upload"], request.match_info["block"]))
+            block = await weights.uploads.get(request.match_info["upload"], request.match_info["block"])
+            if isinstance(block, Path):
+                return web.FileResponse(block)
+            payload = memoryview(block)
             response = web.StreamResponse()
             response.content_length = len(payload)
             await response.prepare(request)
@@ -44,7 +49,7 @@ def weight_routes(weights: WeightService) -> list[web.RouteDef]:
         return response
 
     async def publish(request: web.Request) -> web.Response:
-        async with parsing:
+        async with receiving:
             try:
                 update = msgspec.json.decode(await _body(request, MAX_UPDATE_BYTES), type=Update)
             except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
@@ -93,8 +98,9 @@ async def _body(request: web.Request, limit: int) -> bytes:
         raise WeightsError(f"the body needs a Content-Length of at most {limit} bytes, and no Content-Encoding")
     chunks = []
     try:
-        while chunk := await asyncio.wait_for(request.content.read(_CHUNK), _STALL_S):
-            chunks.append(chunk)
+        async with asyncio.timeout(_BODY_S):
+            while chunk := await request.content.read(_CHUNK):
+                chunks.append(chunk)
     except TimeoutError:
-        raise UnavailableError(f"the upload stalled for {_STALL_S:.0f} s") from None
+        raise UnavailableError(f"a body of {size} bytes did not arrive in {_BODY_S:.0f} s") from None
     return b"".join(chunks)

@@ -19,6 +19,7 @@ class Files:
         self.url = url
         with self._errors("open"):
             self._fs, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
+        self.folder = Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
 
     def read(self, name: str) -> bytes:
         with self._errors(f"read {name} from"):
@@ -29,7 +30,7 @@ class Files:
         """Durable once it returns. False if the file was there already, and stays as it was."""
         path = f"{self._root}/{name}"
         with self._errors(f"write {name} to"), suppress(FileExistsError):
-            if isinstance(self._fs, LocalFileSystem):
+            if self.folder:
                 _create_synced(Path(path), content, replace)
             else:
                 self._fs.pipe_file(path, content, mode="overwrite" if replace else "create")

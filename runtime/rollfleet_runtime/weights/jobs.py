@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from pathlib import Path
 
 import msgspec
@@ -14,7 +14,6 @@ from rollfleet_runtime.weights.records import Entry
 
 REFUSED = 3
 _CHUNK = 1 << 20
-_AT_ONCE = 2
 
 
 class Verify(msgspec.Struct, tag=True):
@@ -48,7 +47,8 @@ class Jobs:
     def __init__(self, store: str, scratch: Path) -> None:
         self._store = store
         self._scratch = scratch
-        self._slots = asyncio.Semaphore(_AT_ONCE)
+        # Each takes a model's size in scratch space. Publishing has its own order, and snapshots are made one by one.
+        self._exporting = asyncio.Lock()
 
     async def run(self, steps: list[Entry], task: Verify | Rewrite, model_bytes: int) -> None:
         async with aclosing(self.output(steps, task, model_bytes)) as output:
@@ -61,7 +61,7 @@ class Jobs:
         patience = deadline_for(2 * model_bytes + sum(step.size for step in steps))
         job = msgspec.json.encode(Job(self._store, str(self._scratch), steps, task))
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], asyncio.subprocess.PIPE)
-        async with self._slots:
+        async with self._exporting if isinstance(task, Export) else nullcontext():
             process = await asyncio.create_subprocess_exec(
                 sys.executable, "-m", "rollfleet_runtime.weights.job", limit=_CHUNK, **pipes
             )

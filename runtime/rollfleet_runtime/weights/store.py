@@ -1,6 +1,7 @@
 """The weight store's records on its files. Every call blocks."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Literal, TypeVar
 
 import msgspec
@@ -28,8 +29,9 @@ class Store:
         """None for a new store."""
         present = self.files.sizes("")
         if _IDENTITY not in present:
-            if "versions" in present:
-                raise StoreError(f"the weight store holds versions, but its {_IDENTITY} is missing")
+            # Clean-up would delete from these, and they may be someone else's.
+            if taken := present.keys() & {"versions", "snapshots", "uploads"}:
+                raise StoreError(f"the weight store's folder has {min(taken)}/ but no {_IDENTITY}: use an empty one")
             return None
         if (found := self._read(_IDENTITY, _Format).format) != FORMAT:
             raise StoreError(f"the weight store has format {found}, and this release reads format {FORMAT}")
@@ -63,6 +65,10 @@ class Store:
 
     def block(self, upload: str, name: str) -> bytes:
         return self.files.read(f"uploads/{upload}/{name}")
+
+    def block_path(self, upload: str, name: str) -> Path | None:
+        """None unless the store is a local folder."""
+        return self.files.folder and self.files.folder / "uploads" / upload / name
 
     def add_block(self, upload: str, name: str, payload: bytes) -> bool:
         """A block is never overwritten, so what was verified is what stays."""

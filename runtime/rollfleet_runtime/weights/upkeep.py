@@ -7,7 +7,6 @@ from contextlib import suppress
 
 import msgspec
 
-from rollfleet.errors import RollfleetError
 from rollfleet.wire.weights import new_upload_name
 from rollfleet_runtime.weights.history import History
 from rollfleet_runtime.weights.jobs import Jobs, Rewrite
@@ -54,7 +53,7 @@ class Upkeep:
                 entry = msgspec.structs.replace(latest, upload=upload, size=size, whole=True)
                 await self._uploads.io(self._store.add_entry, "snapshots", entry)
                 history.snapshots[entry.version] = entry
-        except RollfleetError:
+        except Exception:
             self._dropped.add(upload)
             raise
         finally:
@@ -81,7 +80,7 @@ async def _repeat(chore: Callable[[], Awaitable[None]], due: asyncio.Event) -> N
         due.clear()
         try:
             await chore()
-        except RollfleetError as error:
+        except Exception as error:
             log.warning("Upkeep of the weight store failed, and will be tried again: %s", error)
             await asyncio.sleep(_PERIOD_S)
         with suppress(TimeoutError):

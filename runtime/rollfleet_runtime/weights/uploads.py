@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from rollfleet.errors import StoreError, UnavailableError, WeightsError
@@ -23,7 +24,7 @@ _CACHE_BYTES = 192 << 20
 _OPEN_UPLOADS = 4
 # What a file costs however small it is, which bounds their number.
 _FILE_BYTES = 4096
-_THREADS = 16
+_THREADS = 12
 
 
 @dataclass
@@ -64,10 +65,13 @@ class Uploads:
         except StoreError:
             await self.sweep(_STALLED_S)
             added = await self.io(self._store.add_block, upload, name, payload)
-        if added:
+        if added and not self._store.files.folder:
             self._remember((upload, name), payload)
 
-    async def get(self, upload: str, name: str) -> bytes:
+    async def get(self, upload: str, name: str) -> bytes | Path:
+        """Every rank reads the same blocks. The page cache serves a local store, and our own cache any other."""
+        if path := self._store.block_path(upload, name):
+            return path
         if (upload, name) in self._cache:
             return self._cache[upload, name]
         payload = await self.io(self._store.block, upload, name)

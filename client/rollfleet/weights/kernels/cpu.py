@@ -16,7 +16,8 @@ from rollfleet.weights.regions import Edit, Region, from_numpy, to_numpy
 T = TypeVar("T")
 R = TypeVar("R")
 
-THREADS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4, 16)
+# More threads only contend for the GIL.
+THREADS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4, 8)
 _CHUNK = 1 << 17
 _TASK = 1 << 22
 

@@ -18,7 +18,7 @@ _WORDS = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32}
 _POSITION_FACTOR = tl.constexpr(kernels.POSITION_FACTOR)
 _FIRST_FACTOR = tl.constexpr(kernels.FIRST_FACTOR)
 _SECOND_FACTOR = tl.constexpr(kernels.SECOND_FACTOR)
-_CHANGES_TILE = 2048
+_CHANGES_TILE = 1024
 # The columns of a table.
 _END, _OUTPUT, _COUNT, _ADDRESS, _ROW_STEP, _COLUMN_STEP, _COLUMNS, _START, _STRIDE = map(tl.constexpr, range(9))
 _MASK = _VALUES = tl.constexpr(9)
@@ -28,7 +28,7 @@ _INDEX, _FIRST, _WIDTH = map(tl.constexpr, range(10, 13))
 def digester(regions: Sequence[Region], masks: Sequence[int] | None = None) -> Callable[[], torch.Tensor]:
     rows = [(region, region.words.numel(), masks[at] if masks else 0, 0, 0) for at, region in enumerate(regions)]
     launch = _launcher(_digest, rows, tile=1 << 16)
-    return lambda: launch(MASKED=masks is not None, BLOCK=4096, num_warps=8)
+    return lambda: launch(MASKED=masks is not None, BLOCK=1024, num_warps=4)
 
 
 def editor(edits: Sequence[Edit]) -> Callable[[bool], torch.Tensor]:
@@ -38,7 +38,7 @@ def editor(edits: Sequence[Edit]) -> Callable[[bool], torch.Tensor]:
     ]
     launch = _launcher(_edit, rows, tile=1 << 13)
     launch.edits = edits  # type: ignore[attr-defined]  # The table holds only addresses, which keep nothing alive.
-    return lambda write: launch(WRITE=write, BLOCK=1024, num_warps=4)[:, 0]
+    return lambda write: launch(WRITE=write, BLOCK=512, num_warps=4)[:, 0]
 
 
 def changes(new: torch.Tensor, old: torch.Tensor, most: int) -> tuple[torch.Tensor, torch.Tensor] | None:

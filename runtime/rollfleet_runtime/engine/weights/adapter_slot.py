@@ -20,8 +20,7 @@ class AdapterSlot:
     def __init__(self, lora_manager: Any, catalog: Catalog) -> None:
         self._loader = lora_manager
         self._slots = lora_manager._adapter_manager
-        self._shapes = {spec.name: spec.shape for spec in catalog.tensors}
-        self._shapes |= {name: self._shapes[source] for name, source in catalog.tied.items()}
+        self._catalog = catalog
         self._zeros = self._slots.create_dummy_lora(ADAPTER_ID, 1, lora_manager.embedding_modules)
         self._slots._create_merged_loras_inplace(self._zeros)
         self.install(None)
@@ -33,7 +32,7 @@ class AdapterSlot:
             try:
                 with safe_open(Path(folder, ADAPTER_FILE), "pt") as file:
                     shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
-                check_factors(shapes, self._shapes, self._loader.lora_config.max_lora_rank)
+                check_factors(shapes, self._catalog, self._loader.lora_config.max_lora_rank)
                 loaded = self._loader._load_adapter(LoRARequest(ADAPTER_NAME, ADAPTER_ID, folder))
                 self._slots._create_merged_loras_inplace(loaded)
             except (WeightsError, MemoryError, OSError):

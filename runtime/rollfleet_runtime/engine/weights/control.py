@@ -74,6 +74,8 @@ class EngineWeights:
                 raise WeightsError("the engine was set up for another weight store")
             self._setup = msgspec.structs.replace(self._setup, url=url, token=token)
             self._drop_staging()
+            # A pause was asked of the last gateway, and ends with it.
+            await self._llm.resume_generation()
             return Holding(self.version, self._digests, "patch" if self._setup.patching else "reload")
 
     async def stage(self, upload: str) -> str | None:

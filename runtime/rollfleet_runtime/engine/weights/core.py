@@ -32,6 +32,7 @@ class _AsyncSalting(_Salting, AsyncScheduler):  # type: ignore[misc]
 
 def make_scheduler(vllm_config: Any, **options: Any) -> Any:
     EngineCore.commit_weights = _commit_weights
+    EngineCore.kv_cache_usage = lambda core: core.scheduler.kv_cache_manager.usage
     kind = _AsyncSalting if vllm_config.scheduler_config.async_scheduling else _Salting
     return kind(vllm_config=vllm_config, **options)
 
@@ -39,6 +40,7 @@ def make_scheduler(vllm_config: Any, **options: Any) -> Any:
 def _commit_weights(core: Any, version: int, recompute: bool) -> "Future[None]":
     """If the swap fails the scheduler stays paused: nothing is sampled from weights that were not proved."""
     committed: Future[None] = Future()
+    was_paused = core.is_scheduler_paused()
 
     def swap(paused: "Future[None] | None") -> None:
         try:
@@ -47,7 +49,8 @@ def _commit_weights(core: Any, version: int, recompute: bool) -> "Future[None]":
             core.collective_rpc("swap_weights")
             core.set_weight_version(str(version))
             core.scheduler.cache_salt = str(version)
-            core.resume_scheduler()
+            if not was_paused:
+                core.resume_scheduler()
         except Exception as error:
             committed.set_exception(error)
         else:
