@@ -1,4 +1,4 @@
-"""Bytes sent for real AdamW steps of a real model, beside XOR with zstd. Each delta is applied and compared bit for bit.
+"""Bytes sent for real AdamW steps of a real model, beside XOR with zstd. Each delta is checked bit for bit.
 
     python -m benchmarks.delta_size [--model HuggingFaceTB/SmolLM2-135M-Instruct] [--rates 1e-6 3e-6 1e-5]
 

@@ -1,4 +1,4 @@
-"""Each kernel against plain Python, on every device here. Triton's interpreter stands in for a GPU where there is none."""
+"""Each kernel against plain NumPy. Where there is no GPU, Triton's interpreter runs its kernels."""
 
 import os
 import subprocess

@@ -32,7 +32,7 @@ def test_a_sample_that_waited_through_an_update_shares_no_cache_with_the_old_ver
             impatient.generate(PROMPTS, max_tokens=1)
         assert_matches(client, models[1], client.publish(models[1]))
         sampling = threads.submit(client.generate, PROMPTS[:1], n=4, max_tokens=500, ignore_eos=True)
-        fleet.wait_until(lambda status: status.engines[0].running)
+        fleet.wait_until(lambda status: status.engines[0].samples)
         client.publish(models[2])
         waited = [sample for sample in sampling.result().samples if sample.versions[0] == 2]
     assert waited

@@ -163,5 +163,5 @@ def _in_background(work: Callable[[], int]) -> Future[int]:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="rollfleet-publish", daemon=True).start()
+    threading.Thread(target=run, name="rollfleet-publish", daemon=False).start()
     return outcome

@@ -38,8 +38,6 @@ def _regions(name: str, place: int, copy: Copy) -> Iterator[Region]:
     source, words = copy.source, as_words(copy.destination)
     if not words.numel():
         return
-    if source._base is not None and source._base.dtype != source.dtype:
-        raise NotPatchableError(f"{name} is reinterpreted as {source.dtype}")
     source = source.expand(words.shape) if source.numel() > 1 or words.numel() > 1 else source.reshape(words.shape)
     *outer, rows, columns = _axes(source, words)
     spreads = (rows[0] > 1 and rows[1] < columns[0]) or any(step == 0 for _, step, _ in outer)

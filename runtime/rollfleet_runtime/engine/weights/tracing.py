@@ -125,9 +125,11 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        names = _named(self._sources, (args, kwargs))
+        if op is aten.view.dtype and args[0].dtype != args[1] and (names or _named(self._held, args)):
+            self._trace.suspect(f"its loader reinterprets {args[0].dtype} as {args[1]}")
         if op.is_view:
             return op(*args, **kwargs)
-        names = _named(self._sources, (args, kwargs))
         if op is aten._to_copy.default and names and kwargs.get("dtype") in (None, args[0].dtype):
             return args[0].view(args[0].shape)
         self._trace.used.update(names)
