@@ -72,11 +72,7 @@ async def _operate(connection: client.ApiClient, defaults: Defaults, namespaces:
             return await reconcile(Api(connection, key[0], seen), gateways, defaults, key[1], last), seen
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as gateways:
-        workers = Workers(reconciler)
-        try:
-            await watch(namespaces, workers.notify)
-        finally:
-            await workers.close()
+        await watch(namespaces, Workers(reconciler))
 
 
 if __name__ == "__main__":

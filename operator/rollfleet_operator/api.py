@@ -28,7 +28,6 @@ class Resource:
 RESOURCES = {
     KIND: Resource(GROUP, VERSION, PLURAL),
     "ConfigMap": Resource("", "v1", "configmaps"),
-    "Deployment": Resource("apps", "v1", "deployments"),
     "Event": Resource("", "v1", "events"),
     "Lease": Resource("coordination.k8s.io", "v1", "leases"),
     "NetworkPolicy": Resource("networking.k8s.io", "v1", "networkpolicies"),
@@ -38,6 +37,7 @@ RESOURCES = {
     "RayCluster": Resource("ray.io", "v1", "rayclusters"),
     "Secret": Resource("", "v1", "secrets"),
     "Service": Resource("", "v1", "services"),
+    "StatefulSet": Resource("apps", "v1", "statefulsets"),
 }
 
 

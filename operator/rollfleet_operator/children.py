@@ -32,7 +32,7 @@ class Children:
         self._api = api
         self._fleet = fleet
         self._checked = checked
-        self.live: list[Object] = []
+        self.live: dict[str, Object] = {}
         self.verified: set[str] = set()
 
     async def sync(self) -> None:
@@ -44,7 +44,7 @@ class Children:
         refusals = []
         for wanted, live in zip(objects, found, strict=True):
             try:
-                self.live.append(await self._sync(wanted, live))
+                self.live[wanted["kind"]] = await self._sync(wanted, live)
             except RefusedError as refusal:
                 # A refused change, such as a volume that cannot grow, must not stop the fleet from scaling.
                 if live is None:

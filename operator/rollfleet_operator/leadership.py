@@ -70,7 +70,8 @@ async def while_leading(api: Api, name: str, work: Callable[[], Coroutine[Any, A
     working = asyncio.create_task(work())
     while not (await asyncio.wait([working], timeout=_RETRY_SECONDS))[0]:
         try:
-            await asyncio.wait_for(lease.hold(), _RENEW_SECONDS)
+            async with asyncio.timeout(_RENEW_SECONDS):
+                await lease.hold()
         except TimeoutError:
             raise SystemExit(f"Lost the Lease {name}.") from None
     # The next replica then takes over at once.

@@ -75,7 +75,7 @@ class _Pass:
         self._now = now
         self._pods: list[Pod] = []
         self._report: FleetStatus | None = None
-        self._waiting = Cause("Starting", "The gateway's pod is not ready.")
+        self._waiting = Cause("Starting", f"The pod of StatefulSet {fleet.name}-gateway is not ready.")
 
     async def run(self, session: aiohttp.ClientSession, last: Outcome) -> Outcome:
         self._pods = [Pod(body) for body in await self._api.select("Pod", self._fleet.selector())]
@@ -95,7 +95,7 @@ class _Pass:
         except RefusedError as refusal:
             cause: Cause | None = refusal.cause
         else:
-            await self._delete_what_kuberay_leaves(drained)
+            await self._delete_unwanted_pods(drained, children)
             cause = self._find_cause(children)
         await self._set_readiness_gates(replicas)
 
@@ -148,12 +148,13 @@ class _Pass:
             await self._reporter.event("Draining", f"Draining {', '.join(chosen.replica.names)}: {chosen.why}.")
         return bool(retirements)
 
-    async def _delete_what_kuberay_leaves(self, drained: list[Replica]) -> None:
+    async def _delete_unwanted_pods(self, drained: list[Replica], children: Children) -> None:
         strays = [
             pod for replica in retirement.strays(self._fleet, drained) for pod in replica.pods if not pod.deadline
         ]
         outdated = retirement.of_another_epoch(self._fleet, self._pods)
-        for pod in strays + outdated:
+        gateways = retirement.outdated_gateways(children.live["StatefulSet"], self._pods)
+        for pod in strays + outdated + gateways:
             await self._api.delete("Pod", pod.body)
         if outdated:
             await self._reporter.event("Restarting", "Restarting the fleet: its image, head or token has changed.")
@@ -168,11 +169,11 @@ class _Pass:
     def _find_cause(self, children: Children) -> Cause | None:
         if self._fleet.spec.suspend:
             return None
-        owners = [body for body in children.live if body["kind"] in ("RayCluster", "Deployment")]
-        if any(owner["spec"].get("suspend") for owner in owners):
+        ray_cluster = children.live["RayCluster"]
+        if ray_cluster["spec"].get("suspend"):
             self._waiting = Cause("Queued", "Kueue has not admitted the RayCluster.")
             return None
-        return find_cause(self._fleet, owners, self._pods, self._report, self._now)
+        return find_cause(self._fleet, ray_cluster, self._pods, self._report, self._now)
 
 
 def _watch(link: GatewayLink, wanted: Wanted, report: FleetStatus | None) -> Callable[[], Awaitable[bool]]:

@@ -4,7 +4,6 @@ Only event handlers are used. Kopf's other kinds write annotations and finalizer
 while the operator is down.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import kopf
@@ -12,13 +11,13 @@ import kopf
 from rollfleet.manifest.cluster import KIND
 from rollfleet_operator import labels
 from rollfleet_operator.api import RESOURCES, version_of
-from rollfleet_operator.workers import Key
+from rollfleet_operator.workers import Workers
 
 # Secrets are left out, so that the operator needs no right to list them.
 _WATCHED = [kind for kind in RESOURCES if kind not in ("Secret", "Event", "Lease")]
 
 
-async def watch(namespaces: list[str], notify: Callable[[Key, str], None]) -> None:
+async def watch(namespaces: list[str], workers: Workers) -> None:
     """Returns on SIGTERM or SIGINT."""
     registry = kopf.OperatorRegistry()
     settings = kopf.OperatorSettings()
@@ -32,8 +31,12 @@ async def watch(namespaces: list[str], notify: Callable[[Key, str], None]) -> No
         name = metadata["name"] if resource.kind == KIND else metadata.get("labels", {}).get(labels.FLEET)
         if name:
             deleted = "/deleted" if event["type"] == "DELETED" else ""
-            notify((metadata["namespace"], name), version_of(event["object"]) + deleted)
+            workers.notify((metadata["namespace"], name), version_of(event["object"]) + deleted)
 
+    async def on_cleanup(**_: Any) -> None:
+        await workers.close()
+
+    kopf.on.cleanup(registry=registry)(on_cleanup)
     kopf.on.login(registry=registry)(kopf.login_via_client)
     for kind in _WATCHED:
         resource = RESOURCES[kind]

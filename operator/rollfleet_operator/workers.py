@@ -80,7 +80,8 @@ async def _news(inbox: _Inbox, seen: Set[str], last: Outcome) -> None:
     while inbox.versions <= seen:
         inbox.arrived.clear()
         try:
-            await asyncio.wait_for(inbox.arrived.wait(), _POLL_SECONDS if last.gateway_changed else None)
+            async with asyncio.timeout(_POLL_SECONDS if last.gateway_changed else None):
+                await inbox.arrived.wait()
         except TimeoutError:
             if last.gateway_changed and await last.gateway_changed():
                 return

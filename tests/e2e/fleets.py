@@ -19,7 +19,7 @@ from tests.support.architectures import perturb
 from tests.support.reference import worst_error
 
 PROMPT = [5, 6, 7, 8]
-PATIENCE = 600
+PATIENCE = 240
 _SMALL = {"requests": {"cpu": "50m", "memory": "256Mi"}}
 
 
@@ -75,6 +75,9 @@ class LiveFleet:
         found = self.kubectl.items("pods", f"-l=rollfleet.dev/fleet={self.name},rollfleet.dev/role={role}")
         return {pod["metadata"]["name"]: pod for pod in found}
 
+    def identities(self, *roles):
+        return {pod["metadata"]["uid"] for role in roles for pod in self.pods(role).values()}
+
     def change(self, **spec):
         self.kubectl.patch("rolloutcluster", self.name, {"spec": spec})
 
@@ -82,14 +85,15 @@ class LiveFleet:
         return self.kubectl.wait_for_reason(self.name, reason, PATIENCE)
 
     def wait_ready(self, *, without=()):
-        """`without` are pods that must be gone first, since the status may not show their loss yet."""
+        """`without` are names or ids of pods that must be gone first, since the status may not show their loss yet."""
 
         def ready():
             pods = {name: pod for role in ("head", "gateway", "engine") for name, pod in self.pods(role).items()}
             conditions = [
                 {c["type"]: c["status"] for c in pod["status"].get("conditions", [])} for pod in pods.values()
             ]
-            fine = all(found.get("Ready") == "True" for found in conditions) and not pods.keys() & set(without)
+            present = pods.keys() | {pod["metadata"]["uid"] for pod in pods.values()}
+            fine = all(found.get("Ready") == "True" for found in conditions) and not present & set(without)
             return fine and self.kubectl.condition(self.name).get("reason") == "Serving"
 
         try:
@@ -149,7 +153,7 @@ class LiveFleet:
             sampling.result()
 
     def leftovers(self):
-        kinds = "pods,rayclusters,deployments,services,secrets,configmaps,pvc,networkpolicies,pdb"
+        kinds = "pods,rayclusters,statefulsets,services,secrets,configmaps,pvc,networkpolicies,pdb"
         return self.kubectl("get", kinds, f"-l=rollfleet.dev/fleet={self.name}", "-oname").split()
 
     def delete(self):

@@ -42,7 +42,7 @@ def test_samples_wait_while_scaled_to_zero_and_an_autoscaler_can_scale_up(fleet)
 
 
 def test_new_settings_roll_one_engine_at_a_time_and_bad_ones_stop_at_the_first(fleet):
-    old, others = set(fleet.pods()), fleet.pods("head").keys() | fleet.pods("gateway").keys()
+    old, others = set(fleet.pods()), fleet.identities("head", "gateway")
     with fleet.under_load():
         fleet.change(engineArgs={"max_num_sequences": 64})
         assert "max_num_sequences" in fleet.wait_for("BadEngineArgument")["message"]
@@ -56,7 +56,7 @@ def test_new_settings_roll_one_engine_at_a_time_and_bad_ones_stop_at_the_first(f
         fleet.change(engineArgs={"max_num_sequences": None, "max_num_seqs": 64})
         eventually(rolled, 500, pause=1)
     assert not old & fleet.pods().keys()
-    assert fleet.pods("head").keys() | fleet.pods("gateway").keys() == others
+    assert fleet.identities("head", "gateway") == others
 
 
 def test_suspend_and_resume_at_the_same_version(fleet):
@@ -70,19 +70,27 @@ def test_suspend_and_resume_at_the_same_version(fleet):
 
 
 def test_upgrading_the_operator_restarts_no_engine(fleet):
-    before, gateway = processes(fleet), fleet.pods("gateway").keys()
+    before, gateway = processes(fleet), fleet.identities("gateway")
     fleet.installation.helm_upgrade("--set=runtimeImage.cpuTag=next", "--set=replicas=2")
     try:
         # Once the new operator has written the conditions again, it has looked at everything.
         fleet.kubectl.patch("rfc", fleet.name, {"status": {"conditions": []}}, "--subresource=status")
         fleet.wait_ready()
-        assert (processes(fleet), fleet.pods("gateway").keys()) == (before, gateway)
+        assert (processes(fleet), fleet.identities("gateway")) == (before, gateway)
     finally:
         fleet.installation.helm_upgrade("--reset-values")
 
 
+def test_a_change_to_the_gateway_restarts_it_alone(fleet):
+    before, gateway = processes(fleet), fleet.identities("gateway")
+    with fleet.under_load():
+        fleet.change(rollout={"tokensPerChunk": 64})
+        fleet.wait_ready(without=gateway)
+    assert processes(fleet) == before
+
+
 def test_deleting_the_secret_rotates_the_tokens(fleet):
-    token, pods = fleet.token, [*fleet.pods(), *fleet.pods("head"), *fleet.pods("gateway")]
+    token, pods = fleet.token, fleet.identities("engine", "head", "gateway")
     fleet.kubectl("delete", "secret", f"{fleet.name}-token")
     fleet.wait_ready(without=pods)
     assert fleet.token != token

@@ -21,7 +21,7 @@ def test_an_eviction_drains_the_pod_and_the_budget_holds_back_the_next(fleet):
         with pytest.raises(CommandError, match="disruption budget"):
             evict(fleet, second)
         fleet.wait_ready(without=[first])
-    log = fleet.kubectl("logs", f"deployment/{fleet.name}-gateway")
+    log = fleet.kubectl("logs", f"statefulset/{fleet.name}-gateway")
     assert "has stopped" in log
     assert "is lost" not in log
 
@@ -34,10 +34,10 @@ def test_an_engine_pod_is_replaced_while_the_operator_is_down(fleet):
 
 
 def test_a_new_gateway_adopts_the_engines(fleet):
-    before, (gateway,) = [engine.pid for engine in fleet.engines()], fleet.pods("gateway")
+    before, gateway = [engine.pid for engine in fleet.engines()], fleet.identities("gateway")
     with fleet.under_load():
-        fleet.kubectl("delete", "pod", gateway, "--grace-period=1")
-        fleet.wait_ready(without=[gateway])
+        fleet.kubectl("delete", "pod", f"{fleet.name}-gateway-0", "--grace-period=1")
+        fleet.wait_ready(without=gateway)
     assert [engine.pid for engine in fleet.engines()] == before
 
 

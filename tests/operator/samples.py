@@ -56,7 +56,7 @@ def built(fleet, kind):
 
 def templates(fleet):
     """By pool or role."""
-    (ray,), (gateway,) = built(fleet, "RayCluster"), built(fleet, "Deployment")
+    (ray,), (gateway,) = built(fleet, "RayCluster"), built(fleet, "StatefulSet")
     groups = {group["groupName"]: group["template"] for group in ray["spec"]["workerGroupSpecs"]}
     return groups | {"head": ray["spec"]["headGroupSpec"]["template"], "gateway": gateway["spec"]["template"]}
 
@@ -70,7 +70,7 @@ def pod(fleet, name, group="policy", *, replica=None, leaving=None, deleted=None
         "labels": own | {labels.RAY_GROUP: group, labels.RAY_REPLICA: replica or ""},
         "annotations": {labels.LEAVING: leaving or ""},
     }
-    container = {"name": own[labels.ROLE], "state": {"running" if running else "waiting": {}}, "ready": running}
+    container = {"name": own[labels.ROLE], "state": {"running" if running else "waiting": {}}, "started": running}
     return Pod({"metadata": metadata, "status": {"containerStatuses": [container]} | status})
 
 

@@ -43,7 +43,7 @@ def test_a_standby_takes_over_and_a_new_default_image_changes_no_fleet(plane, ku
             assert holder() != leader
     later = plane.operator_writes(kubectl.namespace)[writes:]
     assert not [write for write in later if write["objectRef"].get("name", "").startswith("old")]
-    images = [body["spec"]["template"]["spec"]["containers"][0]["image"] for body in kubectl.items("deployments")]
+    images = [body["spec"]["template"]["spec"]["containers"][0]["image"] for body in kubectl.items("statefulsets")]
     assert images == ["example.com/runtime:2", Defaults.gpu_image]
 
 
@@ -56,7 +56,7 @@ def test_an_operator_killed_midway_is_caught_up_by_the_next(plane, kubectl):
     Kubectl(kubectl.environment, SYSTEM)("delete", "lease", ACCOUNT)
     with plane.operator():
         eventually(lambda: all("status" in cluster for cluster in kubectl.items("rolloutclusters")))
-    assert len(kubectl.items("rayclusters,deployments,secrets,pvc")) == 40
+    assert len(kubectl.items("rayclusters,statefulsets,secrets,pvc")) == 40
 
 
 def test_a_namespaced_operator_works_with_no_rights_elsewhere(plane, kubectl, system):

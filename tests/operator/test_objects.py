@@ -96,7 +96,7 @@ def test_a_default_request_gives_way_to_a_lower_limit():
 def test_text_from_a_manifest_reaches_no_command_line():
     text = "a'; $(b) `c` \"d"
     fleet = fleet_of(model=text, engineArgs={text: text}, sharedPaths=[f"/{text}"], weightStore={"url": f"s3://{text}"})
-    assert "$(b)" not in json.dumps([built(fleet, "RayCluster"), built(fleet, "Deployment")])
+    assert "$(b)" not in json.dumps([built(fleet, "RayCluster"), built(fleet, "StatefulSet")])
     wanted = json.loads(built(fleet, "ConfigMap")[0]["data"]["wanted.json"])
     assert RolloutClusterSpec.model_validate(wanted["spec"]).model == text
 
@@ -118,7 +118,7 @@ def test_pods_are_closed_by_default():
 def test_queue_labels_go_to_the_ray_cluster_alone():
     queues = {"volcano.sh/queue-name": "a", "kai.scheduler/queue": "b", "kueue.x-k8s.io/queue-name": "c"}
     fleet = Fleet(parse_cluster(manifest(labels=queues | {"app.kubernetes.io/instance": "gitops"})))
-    ours = built(fleet, "Deployment")[0]["metadata"]["labels"]
+    ours = built(fleet, "StatefulSet")[0]["metadata"]["labels"]
     assert not ours.keys() & {*queues, "app.kubernetes.io/instance"}
     assert built(fleet, "RayCluster")[0]["metadata"]["labels"] == ours | queues
 

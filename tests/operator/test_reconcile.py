@@ -11,7 +11,7 @@ from rollfleet_operator.objects import Fleet
 from tests.operator.kubectl import eventually, manifest
 from tests.operator.samples import EVERYTHING, templates
 
-KINDS = "rayclusters,deployments,services,secrets,configmaps,pvc,networkpolicies,pdb"
+KINDS = "rayclusters,statefulsets,services,secrets,configmaps,pvc,networkpolicies,pdb"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -42,7 +42,7 @@ def test_a_manifest_becomes_objects_that_go_with_it_but_for_the_weights(kubectl)
     }
     assert owned == {
         "RayCluster/everything": True,
-        "Deployment/everything-gateway": True,
+        "StatefulSet/everything-gateway": True,
         "Service/everything": True,
         "Secret/everything-token": True,
         "ConfigMap/everything-fleet": True,
@@ -75,10 +75,10 @@ def test_a_settled_fleet_is_not_written_to_however_often_it_is_looked_at(plane, 
 
 def test_edited_and_deleted_objects_are_put_back(kubectl):
     settle(kubectl, manifest())
-    kubectl("scale", "deployment/fleet-gateway", "--replicas=3")
+    kubectl("scale", "statefulset/fleet-gateway", "--replicas=3")
     kubectl("delete", "service/fleet")
     assert eventually(lambda: kubectl.get("service", "fleet"))
-    assert eventually(lambda: kubectl.get("deployment", "fleet-gateway")["spec"]["replicas"] == 1)
+    assert eventually(lambda: kubectl.get("statefulset", "fleet-gateway")["spec"]["replicas"] == 1)
 
 
 def test_what_leaves_the_manifest_leaves_the_cluster(kubectl):
@@ -95,7 +95,7 @@ def test_suspend_and_resume(kubectl):
     for suspend, reason, gateways in ((True, "Suspended", 0), (False, "Starting", 1)):
         change(kubectl, reason, suspend=suspend)
         assert kubectl.get("raycluster", "fleet")["spec"]["suspend"] is suspend
-        assert kubectl.get("deployment", "fleet-gateway")["spec"]["replicas"] == gateways
+        assert kubectl.get("statefulset", "fleet-gateway")["spec"]["replicas"] == gateways
 
 
 def test_the_annotation_pauses_reconciliation(kubectl):

@@ -11,6 +11,7 @@ from rollfleet_operator.decisions.status import observed_status
 from tests.operator.samples import EARLIER, LONG_AGO, NOW, engine, fleet_of, pod, report
 
 FLEET = fleet_of(replicas=2)
+RAY = {"metadata": {"creationTimestamp": LONG_AGO}, "status": {}}
 PODS = [pod(FLEET, "a"), pod(FLEET, "b")]
 BOTH = report(engine("a"), engine("b"), version=3)
 
@@ -18,12 +19,12 @@ BOTH = report(engine("a"), engine("b"), version=3)
 def status(fleet, pods, answer, previous=None, now=NOW):
     if previous:
         fleet = replace(fleet, cluster=fleet.cluster.model_copy(update={"status": previous}))
-    cause = find_cause(fleet, [], pods, answer, now)
+    cause = find_cause(fleet, RAY, pods, answer, now)
     return observed_status(fleet, replicas_of(pods, answer), answer, stalled=cause, waiting=Cause("Away", ""), now=now)
 
 
-def crashed(restarts, **ended):
-    container = {"name": "engine", "ready": False, "restartCount": restarts, "state": {"waiting": {}}}
+def crashed(restarts, state=None, **ended):
+    container = {"name": "engine", "ready": False, "restartCount": restarts, "state": state or {}}
     return {"containerStatuses": [container | {"lastState": {"terminated": {"exitCode": 1} | ended}}]}
 
 
@@ -79,13 +80,18 @@ def test_the_version_is_unset_until_the_fleet_serves_and_outlasts_the_gateway():
         (crashed(2, message="Traceback\nOSError: no config.json\n"), "BadModel"),
         (crashed(2), "ContainerFailing"),
         (crashed(1), None),
+        (crashed(2, startedAt=LONG_AGO, finishedAt=EARLIER), None),
+        (
+            crashed(2, {"waiting": {"reason": "CrashLoopBackOff"}}, startedAt=LONG_AGO, finishedAt=EARLIER),
+            "ContainerFailing",
+        ),
         (waiting("PodInitializing"), None),
     ],
 )
 def test_a_pods_trouble_is_named(observed, reason):
-    cause = find_cause(FLEET, [], [pod(FLEET, "a", **observed)], None, NOW)
+    cause = find_cause(FLEET, RAY, [pod(FLEET, "a", **observed)], None, NOW)
     assert (cause and cause.reason) == reason
-    assert find_cause(FLEET, [], [pod(FLEET, "a", deleted=EARLIER, **observed)], None, NOW) is None
+    assert find_cause(FLEET, RAY, [pod(FLEET, "a", deleted=EARLIER, **observed)], None, NOW) is None
 
 
 @pytest.mark.parametrize(
@@ -100,14 +106,14 @@ def test_a_pods_trouble_is_named(observed, reason):
     ],
 )
 def test_an_engines_error_is_named_and_quoted(error, reason):
-    cause = find_cause(FLEET, [], PODS, report(engine("a", state="failed", failures=1, reason=error)), NOW)
+    cause = find_cause(FLEET, RAY, PODS, report(engine("a", state="failed", failures=1, reason=error)), NOW)
     assert (cause.reason, error in cause.message) == (reason, True)
 
 
 def test_a_ray_cluster_that_nothing_acts_on_or_whose_pods_are_refused():
     def reason(created, **fields):
-        ray = {"kind": "RayCluster", "metadata": {"creationTimestamp": created}, **fields}
-        cause = find_cause(FLEET, [ray], [], None, NOW)
+        ray = {"metadata": {"creationTimestamp": created}, **fields}
+        cause = find_cause(FLEET, ray, [], None, NOW)
         return cause and cause.reason
 
     quota = {"type": "ReplicaFailure", "status": "True", "message": 'pods "x" is forbidden: exceeded quota'}

@@ -12,6 +12,8 @@ from rollfleet_operator.objects import Fleet, Object
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
 _CREATE_FAILURES = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
 _KUBERAY_PATIENCE = timedelta(seconds=30)
+# A container that ran for longer was restarted by something else, such as the loss of the head.
+_SHORT_LIFE = timedelta(minutes=5)
 # The first that matches an error's text names it.
 _FAILURES = {
     "OutOfMemory": r"out of memory|OutOfMemory|(free|available|no available) (kv cache )?memory|OOMKilled",
@@ -33,12 +35,12 @@ KUBERAY_MISSING = Cause(
 
 
 def find_cause(
-    fleet: Fleet, owners: list[Object], pods: list[Pod], report: FleetStatus | None, now: datetime
+    fleet: Fleet, ray_cluster: Object, pods: list[Pod], report: FleetStatus | None, now: datetime
 ) -> Cause | None:
-    """`owners` are the live RayCluster and Deployment. The cause nearest the root comes first."""
+    """The cause nearest the root comes first."""
     living = sorted((pod for pod in pods if not pod.deadline), key=lambda pod: (pod.role != "head", pod.name))
     causes = [
-        *(cause for owner in owners for cause in _owner_causes(owner, now)),
+        *_ray_cluster_causes(ray_cluster, now),
         *(cause for pod in living for cause in _pod_causes(fleet, pod)),
         *_engine_causes(report),
     ]
@@ -50,13 +52,13 @@ def failure(text: str, subject: str, otherwise: str) -> Cause:
     return Cause(reason, f"{subject}: {text}")
 
 
-def _owner_causes(owner: Object, now: datetime) -> Iterator[Cause]:
-    refusal = find_condition(owner, "ReplicaFailure")
+def _ray_cluster_causes(ray_cluster: Object, now: datetime) -> Iterator[Cause]:
+    refusal = find_condition(ray_cluster, "ReplicaFailure")
     if refusal.get("status") == "True":
         # Each try has a new pod name, which would make a new message each time.
         yield Cause("PodsRefused", re.sub(r'pods "[^"]*"', "a pod", refusal["message"]))
-    age = now - datetime.fromisoformat(owner["metadata"]["creationTimestamp"])
-    if owner["kind"] == "RayCluster" and "status" not in owner and age > _KUBERAY_PATIENCE:
+    age = now - datetime.fromisoformat(ray_cluster["metadata"]["creationTimestamp"])
+    if "status" not in ray_cluster and age > _KUBERAY_PATIENCE:
         yield Cause(
             "KubeRayMissing",
             "KubeRay has not acted on the RayCluster. Check that its operator runs and watches this namespace, "
@@ -88,9 +90,14 @@ def _container_causes(pod: Pod, container: Object) -> Iterator[Cause]:
     subject = f"Container {container['name']} of pod {pod.name}"
     if ended.get("reason") == "OOMKilled":
         yield Cause("OutOfMemory", f"{subject} ran out of memory. Raise its memory limit.")
-    elif container["restartCount"] > 1:
+    elif container["restartCount"] > 1 and (waiting or _lifetime(ended) < _SHORT_LIFE):
         lines = ended.get("message", "").strip().splitlines() or [f"exit code {ended['exitCode']}"]
         yield failure(lines[-1], f"{subject} keeps failing", "ContainerFailing")
+
+
+def _lifetime(ended: Object) -> timedelta:
+    times = [datetime.fromisoformat(ended[key]) for key in ("startedAt", "finishedAt") if ended.get(key)]
+    return times[-1] - times[0] if times else timedelta()
 
 
 def _engine_causes(report: FleetStatus | None) -> Iterator[Cause]:

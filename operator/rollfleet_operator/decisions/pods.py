@@ -40,8 +40,9 @@ class Pod:
 
     @property
     def running(self) -> bool:
+        """Whether its own container is up and past its startup probe."""
         containers = self.status.get("containerStatuses", [])
-        return any(container["name"] == self.role and "running" in container["state"] for container in containers)
+        return any(container["name"] == self.role and container.get("started") for container in containers)
 
     def label(self, key: str) -> str:
         return str(self.body["metadata"].get("labels", {}).get(key, ""))

@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from rollfleet.manifest import PoolSpec
 from rollfleet_operator import labels
 from rollfleet_operator.decisions.pods import Pod, Replica
-from rollfleet_operator.objects import Fleet
+from rollfleet_operator.objects import Fleet, Object
 from rollfleet_operator.objects.fleet import GroupSize, group_name
 
 # Longer than a pod's grace period: under `onWeightUpdate: drain`, samples may have to finish where they are.
@@ -96,9 +96,16 @@ def strays(fleet: Fleet, replicas: list[Replica]) -> list[Replica]:
 
 
 def of_another_epoch(fleet: Fleet, pods: list[Pod]) -> list[Pod]:
-    """The gateway is left to its Deployment."""
     ray_pods = [pod for pod in pods if pod.role != labels.GATEWAY and not pod.deadline]
     return [pod for pod in ray_pods if pod.label(labels.EPOCH) != fleet.epoch]
+
+
+def outdated_gateways(gateway_set: Object, pods: list[Pod]) -> list[Pod]:
+    status = gateway_set.get("status", {})
+    if status.get("observedGeneration") != gateway_set["metadata"]["generation"]:
+        return []
+    gateways = [pod for pod in pods if pod.role == labels.GATEWAY and not pod.deadline]
+    return [pod for pod in gateways if pod.label("controller-revision-hash") != status["updateRevision"]]
 
 
 def stranded(pods: list[Pod], now: datetime) -> list[Pod]:

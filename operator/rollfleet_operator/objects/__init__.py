@@ -5,7 +5,7 @@ from rollfleet_operator.objects.budgets import disruption_budgets
 from rollfleet_operator.objects.claims import claims
 from rollfleet_operator.objects.configuration import config_map
 from rollfleet_operator.objects.fleet import Defaults, Fleet, Object
-from rollfleet_operator.objects.gateway import gateway_deployment
+from rollfleet_operator.objects.gateway import gateway_set
 from rollfleet_operator.objects.network import network_policy, service
 from rollfleet_operator.objects.ray_cluster import ray_cluster
 from rollfleet_operator.objects.tokens import token_secret
@@ -22,7 +22,7 @@ def build_objects(fleet: Fleet) -> list[Object]:
         # Kueue would undo `suspend`, and gives the quota back only when the RayCluster is gone.
         *([] if fleet.queued and fleet.spec.suspend else [ray_cluster(fleet)]),
         service(fleet),
-        gateway_deployment(fleet),
+        gateway_set(fleet),
         *disruption_budgets(fleet),
     ]
 

@@ -1,4 +1,5 @@
-"""The gateway's Deployment."""
+"""The gateway. It is a StatefulSet because the store has one writer: a Deployment would start the next pod while an
+evicted one is still running."""
 
 from rollfleet.manifest.engine_args import WEIGHT_ARGUMENTS
 from rollfleet_operator import labels
@@ -35,15 +36,16 @@ _PROBES = {
 }
 
 
-def gateway_deployment(fleet: Fleet) -> Object:
+def gateway_set(fleet: Fleet) -> Object:
     spec = {
         "replicas": 0 if fleet.spec.suspend else 1,
-        # The store has one writer.
-        "strategy": {"type": "Recreate"},
+        "serviceName": fleet.name,
+        # The operator replaces the pod. A rolling update would wait for a broken one to become ready first.
+        "updateStrategy": {"type": "OnDelete"},
         "selector": {"matchLabels": fleet.selector(GATEWAY)},
         "template": _template(fleet),
     }
-    return fleet.new_object("apps/v1", "Deployment", f"{fleet.name}-gateway", spec=spec)
+    return fleet.new_object("apps/v1", "StatefulSet", f"{fleet.name}-gateway", spec=spec)
 
 
 def start_settings(fleet: Fleet) -> str:
@@ -58,6 +60,7 @@ def _template(fleet: Fleet) -> Object:
     head = f"{fleet.name}-head-svc.{fleet.namespace}.svc"
     container = layer(
         GATEWAY,
+        {"terminationGracePeriodSeconds": 10},
         command=["bash", "-c", _JOIN_AND_SERVE, head],
         args=[
             f"--wanted={_CONFIG}/{WANTED}",

@@ -114,6 +114,8 @@ def _base(fleet: Fleet, role: str, image: str) -> Object:
         # torch asks for the user's name, which an image need not have for our id.
         "USER": "rollfleet",
         "RAY_AUTH_MODE": "token",
+        # Samples have moved by SIGTERM. Ray would hold the pod's GPUs for 30 s more.
+        "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "2",
         "RAY_USAGE_STATS_ENABLED": "0",
         "VLLM_NO_USAGE_STATS": "1",
     }
