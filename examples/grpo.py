@@ -22,9 +22,10 @@ MICROBATCH = 32
 
 
 def reward(start: int, text: str) -> float:
-    """The share of the first digits that follow the one before. Going round a short loop earns no more."""
+    """Half for the right first digit, and half for digits that follow the one before. A short loop earns no more."""
     digits = [start, *map(int, re.findall("[0-9]", text)[:GOAL])]
-    return len({digit for digit, following in pairwise(digits) if following == (digit + 1) % 10}) / GOAL
+    counted = {digit for digit, following in pairwise(digits) if following == (digit + 1) % 10}
+    return 0.5 * (digits[1:2] == [(start + 1) % 10]) + 0.5 * len(counted) / GOAL
 
 
 def backward(model: torch.nn.Module, batch: Batch, advantages: torch.Tensor) -> None:

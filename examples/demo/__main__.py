@@ -23,7 +23,7 @@ from rollfleet import Client, RollfleetError
 
 START_SECONDS = 900
 STOP_SECONDS = 60
-TINY_SETTINGS = {"steps": 150, "prompts": 8, "group_size": 16, "max_tokens": 12, "learning_rate": 2e-3}
+TINY_SETTINGS = {"steps": 200, "prompts": 8, "group_size": 16, "max_tokens": 12, "learning_rate": 2e-3}
 
 
 @contextmanager
