@@ -1,5 +1,6 @@
 """Two real engines whose samples are cut every five tokens, and by updates, drains and deaths besides."""
 
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rollfleet import Prompt
 from tests.support.architectures import build_model
 from tests.support.fleets import engine_processes, running_fleet
 from tests.support.models import byte_tokenizer, tiny_checkpoint
@@ -16,6 +18,8 @@ from tests.support.reference import worst_error
 TOLERANCE = 0.08
 PROMPT = [5, 80, 300, 17]
 LONG = {"n": 4, "max_tokens": 400, "ignore_eos": True}
+# At this temperature the seed alone picks the tokens, whatever the weights and the rounding.
+SEEDED = LONG | {"seed": 7, "temperature": 1e4, "allowed_token_ids": [10, 11]}
 
 
 class Trainer:
@@ -58,6 +62,10 @@ def threads():
         yield pool
 
 
+def ids_of(groups):
+    return [sample.token_ids for sample in groups.samples]
+
+
 def busy(fleet):
     """The first engine, once both have samples."""
     return fleet.wait_until(lambda status: all(engine.samples for engine in status.engines), 60).engines[0]
@@ -97,6 +105,19 @@ def test_engines_do_not_draw_the_same_samples(trainer):
     assert groups.samples[0].token_ids != groups.samples[1].token_ids
 
 
+def test_a_seed_and_a_grammar_go_on_through_updates(trainer, threads):
+    uninterrupted = ids_of(trainer.client.generate([PROMPT], **SEEDED))
+    grammar = Prompt(PROMPT, sampling={"structured_outputs": {"regex": "([0-9][x-z]){100}"}})
+    work = threads.submit(trainer.client.generate, [Prompt(PROMPT, sampling=SEEDED), grammar], max_tokens=400)
+    while not work.done():
+        trainer.publish()
+    *seeded, structured = work.result().samples
+    assert [sample.token_ids for sample in seeded] == uninterrupted
+    assert len({tuple(ids) for ids in uninterrupted}) == 4
+    assert re.fullmatch("([0-9][x-z]){100}", structured.text)
+    assert min(len(set(sample.versions)) for sample in (*seeded, structured)) > 1
+
+
 def test_200_updates_under_load_end_each_sample_once_with_true_labels(trainer, threads):
     def publish_all():
         for _ in range(200):
@@ -116,16 +137,16 @@ def test_200_updates_under_load_end_each_sample_once_with_true_labels(trainer, t
 
 def test_a_killed_actor_is_replaced_at_the_current_version_and_leaves_nothing(fleet, trainer, threads):
     trainer.publish()
-    seeded = {"n": 2, "max_tokens": 400, "ignore_eos": True, "seed": 7, "allowed_token_ids": list(range(512))}
+    uninterrupted = ids_of(trainer.client.generate([PROMPT], **SEEDED))
     work = threads.submit(trainer.client.generate, [PROMPT] * 2, **LONG)
-    pinned = threads.submit(trainer.client.generate, [PROMPT], **seeded)
+    pinned = threads.submit(trainer.client.generate, [PROMPT], **SEEDED)
     victim = busy(fleet)
     actor = psutil.Process(victim.pid)
     family = actor.children(recursive=True)
     mapped = {part.path for process in (actor, *family) for part in process.memory_maps() if "/dev/shm/" in part.path}
     actor.kill()
     trainer.check(work.result(), 400)
-    trainer.check(pinned.result(), 400)
+    assert ids_of(pinned.result()) == uninterrupted
     status = fleet.wait_until(lambda status: status.engines[0].restarts and status.engines[0].state == "ready")
     assert status.engines[0].version == status.version == max(trainer.models)
     assert [process for process in family if process.is_running() and process.status() != psutil.STATUS_ZOMBIE] == []

@@ -70,7 +70,7 @@ def test_an_engine_that_cannot_start_says_why(fleet, spec, tmp_path):
     assert status.ready
 
 
-def test_a_signal_stops_all_of_it(fleet):
+def test_sigint_stops_all_of_it(fleet):
     family = psutil.Process(fleet.process.pid).children(recursive=True)
     fleet.process.send_signal(signal.SIGINT)
     assert fleet.process.wait(60) == 0

@@ -4,6 +4,7 @@ from itertools import count, islice, product
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support.architectures import VOCABULARY, build_model, save_checkpoint
@@ -65,6 +66,10 @@ def vision_checkpoint(folder):
         for layer in (model.model.multi_modal_projector.linear_1, model.model.multi_modal_projector.linear_2):
             layer.weight *= 5
     model.bfloat16().save_pretrained(folder)
+    # vLLM expects the names that transformers 4 wrote.
+    saved = load_file(folder / "model.safetensors")
+    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): saved[name].clone() for name in saved}
+    save_file(renamed, folder / "model.safetensors")
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
         tokenizer,

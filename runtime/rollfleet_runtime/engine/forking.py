@@ -8,7 +8,9 @@ import importlib
 import logging
 import multiprocessing
 import os
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing import forkserver
@@ -37,6 +39,7 @@ class ForkedProcess(ForkServerProcess):
         os.environ.update(self._environment)
         _give_vllm("vllm.v1.executor.multiproc_executor", multiprocessing.get_context("fork"))
         _record_errors()
+        threading.Thread(target=_end_with_actor, daemon=True).start()
         super().run()
 
 
@@ -68,6 +71,13 @@ def root_cause() -> Iterator[None]:
             yield
         except Exception as error:
             raise UnavailableError(errors.readline().strip() or _summary(error)) from None
+
+
+def _end_with_actor() -> None:
+    """Ray ends a dead actor's process group, but not if Ray has died too."""
+    if actor := multiprocessing.parent_process():
+        actor.join()
+        os.killpg(0, signal.SIGKILL)
 
 
 def _give_vllm(module: str, context: BaseContext) -> None:

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 # Long enough to download a large model. A starting engine that stops answering is found much sooner.
 START_S = 3600.0
-_ANSWER_S = 120.0
+_ANSWER_S = 60.0
 _KILL_S = 30.0
 _HELPER_S = 5.0
 

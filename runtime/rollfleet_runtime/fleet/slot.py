@@ -140,21 +140,24 @@ class Slot:
             self._failed_starts = 0
             log.info("%s is ready at version %d (pid %d)", self.place.name, handle.version, info.pid)
             if self._duty.standby:
-                self._warming = asyncio.create_task(self._warm_standby())
+                await self._add_standby()
             await handle.unless_ended(process.watch_followers())
             raise EngineLostError(await asyncio.shield(handle.ended))
         finally:
             handle.stop()
 
+    async def _add_standby(self) -> None:
+        with suppress(EngineLostError):
+            self._spares = self._spares or [await self._cluster.launch(self.place)]
+            self._warming = asyncio.create_task(self._warm_standby())
+
     async def _warm_standby(self) -> None:
         try:
-            self._spares = self._spares or [await self._cluster.launch(self.place)]
             await self._spares[0].warm()
             self._standby_is_warm = True
         except EngineLostError as error:
             log.warning("%s has no standby: %s", self.place.name, error)
-            if self._spares:
-                await self._spares.pop(0).kill()
+            await asyncio.shield(self._spares.pop(0).kill())
 
     def _note_loss(self, error: Exception) -> None:
         self.reason = str(error) or type(error).__name__

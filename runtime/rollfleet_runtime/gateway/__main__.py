@@ -26,6 +26,8 @@ from rollfleet_runtime.gateway.weight_routes import weight_routes
 from rollfleet_runtime.handover.routes import handover_routes
 from rollfleet_runtime.weights.service import WeightService
 
+_EXIT_S = 15
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog="The token comes from ROLLFLEET_TOKEN.")
@@ -76,6 +78,8 @@ def _stop_request(attached: bool) -> asyncio.Future[bool]:
         if with_engines:
             loop.remove_reader(sys.stdin)
         if not stop.done():
+            # Calls to a Ray that has died would hold the exit up for minutes.
+            signal.alarm(_EXIT_S)
             stop.set_result(with_engines)
 
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -95,6 +99,8 @@ def main() -> None:
         ray.init(options.ray_address, namespace=NAMESPACE, logging_level=logging.WARNING)
         # Ray prints a page about each process that is killed. The fleet logs a line with the cause.
         vars(ray._private.worker)["print_to_stdstream"] = lambda *_, **__: None
+        # Adopted engines belong to an earlier gateway's job, whose logs Ray would leave out.
+        ray._private.worker.global_worker._filter_logs_by_job = False
         tune_garbage_collector()
         asyncio.run(serve(options, token))
     except RollfleetError as error:

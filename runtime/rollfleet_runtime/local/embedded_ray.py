@@ -30,6 +30,8 @@ def private_ray_home() -> Iterator[Path]:
             PYTHONUSERBASE=site.getuserbase(),
             RAY_AUTH_MODE="token",
             RAY_AUTH_TOKEN=secrets.token_hex(32),
+            RAY_COLOR_PREFIX="0",
+            RAY_DEDUP_LOGS="0",
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
             RAY_USAGE_STATS_ENABLED="0",
         )
