@@ -51,7 +51,7 @@ class ControlRoutes:
         ]
 
     async def _pause(self, request: web.Request) -> web.Response:
-        asked = read_query(request, _Pause)
+        asked = await read_query(request, _Pause)
         async with self._order:
             self._router.hold(_PAUSED)
         if asked.mode == "abort":
@@ -75,9 +75,10 @@ class ControlRoutes:
             raise UnavailableError(f"Samples were still running after {DEFAULT_TIMEOUT_S:g} s.") from None
 
     async def _resume(self, request: web.Request) -> web.Response:
-        read_query(request, Query)
+        await read_query(request, Query)
         async with self._order:
-            if self._frozen:
+            # Engines that are held for another reason, such as sleep, resume when that ends.
+            if self._frozen and self._router.holds == {_PAUSED}:
                 await ask_all(running(self._fleet), "resume")
             self._frozen = False
             self._router.release(_PAUSED)
@@ -87,12 +88,12 @@ class ControlRoutes:
         return json_reply({"is_paused": _PAUSED in self._router.holds})
 
     async def _reset_prefix_cache(self, request: web.Request) -> web.Response:
-        asked = read_query(request, _Reset)
+        asked = await read_query(request, _Reset)
         arguments = (asked.reset_running_requests, asked.reset_external)
         answers = await ask_all(running(self._fleet, None), "reset_prefix_cache", *arguments)
         return json_reply({"success": all(answers.values())})
 
     async def _reset(self, method: str, request: web.Request) -> web.Response:
-        read_query(request, Query)
+        await read_query(request, Query)
         await ask_all(running(self._fleet, None), method)
         return web.Response()

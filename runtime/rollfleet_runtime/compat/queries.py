@@ -14,8 +14,8 @@ class Query(msgspec.Struct, forbid_unknown_fields=True):
     pass
 
 
-def read_query(request: web.Request, shape: type[T]) -> T:
-    if request.body_exists and request.content_length not in (0, len("{}")):
+async def read_query(request: web.Request, shape: type[T]) -> T:
+    if (await request.read()).strip() not in (b"", b"{}"):
         raise InvalidRequestError(f"{request.path} takes no body. Its arguments go in the query string.")
     try:
         return msgspec.convert(dict(request.query), shape, strict=False)
