@@ -32,6 +32,7 @@ PROMPTS = [torch.randint(512, (256,)).tolist() for _ in range(SEQUENCES)]
 LONGEST = 8192
 SETTLE_S = 0.8
 ENGINE = ENGINE_ARGS | {
+    "async_scheduling": True,
     "max_model_len": LONGEST,
     "max_num_seqs": SEQUENCES + 8,
     "kv_cache_memory_bytes": (14 << 30) if DEVICE == "cuda" else (1 << 29),

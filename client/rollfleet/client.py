@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import msgspec
 
@@ -58,6 +58,10 @@ class _Calls:
 
     async def _drain(self, engine: str) -> None:
         await self._transport.request("POST", f"/v1/engines/{quote(engine, safe='')}/drain")
+
+    async def _change_sleep(self, route: str, **arguments: object) -> None:
+        given = {name: value for name, value in arguments.items() if value is not None}
+        await self._transport.request("POST", f"/{route}?{urlencode(given, doseq=True)}")
 
     async def _rollback(self, version: int) -> int:
         from rollfleet.weights.api import rollback
@@ -161,6 +165,14 @@ class Client(_Calls):
         """Publish the weights of `version` as a new version."""
         return self._transport.run(self._rollback(version))
 
+    def sleep(self, level: int = 1, *, pool: str | None = None) -> None:
+        """Free the GPUs of a pool, or of all. Level 1 moves weights to the host, and level 2 discards them."""
+        self._transport.run(self._change_sleep("sleep", level=level, pool=pool))
+
+    def wake_up(self, tags: Sequence[str] | None = None, *, pool: str | None = None) -> None:
+        """Bring back "weights", at the latest version, or "kv_cache". Sampling resumes once both are back."""
+        self._transport.run(self._change_sleep("wake_up", tags=tags, pool=pool))
+
     def open_session(self, ttl: float = DEFAULT_TTL_S) -> Session:
         """Chats sent to its `base_url` are recorded. It is dropped after `ttl` seconds without use."""
         return self._transport.run(open_session(self._transport, ttl))
@@ -229,6 +241,12 @@ class AsyncClient(_Calls):
 
     async def rollback(self, version: int) -> int:
         return await self._run(self._rollback(version))
+
+    async def sleep(self, level: int = 1, *, pool: str | None = None) -> None:
+        await self._run(self._change_sleep("sleep", level=level, pool=pool))
+
+    async def wake_up(self, tags: Sequence[str] | None = None, *, pool: str | None = None) -> None:
+        await self._run(self._change_sleep("wake_up", tags=tags, pool=pool))
 
     async def open_session(self, ttl: float = DEFAULT_TTL_S) -> Session:
         return await self._run(open_session(self._transport, ttl))

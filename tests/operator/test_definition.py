@@ -34,7 +34,6 @@ MISTAKES = [
     (manifest(engineArgs={"tensor-parallel-size": 2}), "not allowed in engineArgs: set tensorParallelSize"),
     (manifest(engineArgs={"hf_token": "x"}), "put the token in a Secret and set hubTokenSecret"),
     (manifest(engineArgs={"revision": 1234567}), "must be of type string"),
-    (manifest(sleepMode=True), "must be false"),
     (manifest(lora={"maxRank": 0}), "must be from 1 to 512"),
     (manifest(auxiliary=[JUDGE, JUDGE]), "each pool needs a name of its own"),
     (manifest(auxiliary=[JUDGE | {"name": "policy"}]), "the name policy belongs to the pool that is trained"),

@@ -1,5 +1,8 @@
 """What the tests of real fleets share."""
 
+from peft import LoraConfig, get_peft_model
+
+from tests.support.architectures import build_model, perturb
 from tests.support.reference import worst_error
 
 # Longer than two cache blocks, so that asking again would hit a cache that was wrongly kept.
@@ -11,6 +14,19 @@ TOLERANCE = 0.08
 def spec_for(model, engine_args=None, **spec):
     arguments = {"skip_tokenizer_init": True, "max_model_len": 2048, **(engine_args or {})}
     return {"model": str(model), "device": "cpu", "engineArgs": arguments, **spec}
+
+
+def adapted(seed, base=None, **options):
+    config = LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear", **options})
+    return perturb(get_peft_model(base or build_model("dense"), config), seed, scale=0.05).eval()
+
+
+def greedy(client):
+    """One at a time, so that batching cannot change the rounding."""
+    samples = [
+        client.generate([prompt], max_tokens=16, temperature=0, ignore_eos=True).samples[0] for prompt in PROMPTS
+    ]
+    return [(sample.token_ids, sample.logprobs) for sample in samples]
 
 
 def assert_matches(client, model, version):

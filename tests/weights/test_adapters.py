@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
-from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from rollfleet import WeightsError
@@ -15,7 +14,7 @@ from rollfleet.weights import api
 from tests.support.architectures import build_model, perturb, save_checkpoint
 from tests.support.fleets import running_fleet
 from tests.support.reference import reference_logprobs
-from tests.weights.checks import PROMPTS, TOLERANCE, assert_matches, spec_for
+from tests.weights.checks import PROMPTS, TOLERANCE, adapted, assert_matches, spec_for
 
 
 @pytest.fixture(scope="module")
@@ -24,11 +23,6 @@ def fleet(tmp_path_factory):
     spec = spec_for(save_checkpoint("dense", folder / "model"), lora={"maxRank": 4}, tensorParallelSize=2)
     with running_fleet(folder, spec) as running:
         yield running
-
-
-def adapted(seed, base=None, **options):
-    config = LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear", **options})
-    return perturb(get_peft_model(base or build_model("dense"), config), seed, scale=0.05).eval()
 
 
 def test_adapters_and_whole_weights_take_turns(fleet, tmp_path):

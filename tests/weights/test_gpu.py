@@ -6,19 +6,11 @@ import torch
 from benchmarks.models import ENGINE_ARGS
 from tests.support.architectures import build_model, perturb, save_checkpoint
 from tests.support.fleets import running_fleet
-from tests.weights.checks import PROMPTS, assert_matches, spec_for
+from tests.weights.checks import assert_matches, greedy, spec_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 SMALL = ENGINE_ARGS | {"kv_cache_memory_bytes": 1 << 28, "gpu_memory_utilization": 0.02, "max_num_seqs": 8}
-
-
-def greedy(client):
-    """One at a time, so that batching cannot change the rounding."""
-    samples = [
-        client.generate([prompt], max_tokens=16, temperature=0, ignore_eos=True).samples[0] for prompt in PROMPTS
-    ]
-    return [(sample.token_ids, sample.logprobs) for sample in samples]
 
 
 def test_a_quantised_engine_reloads_and_matches_a_fresh_start(tmp_path):

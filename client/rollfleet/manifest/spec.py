@@ -89,7 +89,6 @@ _URL_OR_VOLUME = Rule(
     "!(has(self.url) && (has(self.existingClaim) || has(self.storageClassName)))",
     lambda store: not (store.url and (store.existing_claim or store.storage_class_name)),
 )
-_SLEEP_IS_OFF = Rule("must be false: this release cannot put engines to sleep", "!self", lambda on: not on)
 
 
 class RolloutClusterSpec(PoolSettings):
@@ -97,8 +96,8 @@ class RolloutClusterSpec(PoolSettings):
 
     lora: Lora | None = None
     """Lets trainers publish LoRA adapters. Unset: a PEFT model publishes merged weights."""
-    sleep_mode: Annotated[bool, _SLEEP_IS_OFF] = False
-    """Whether engines can release their GPU memory. Only false is supported."""
+    sleep_mode: bool = False
+    """Lets a client put engines to sleep, which frees their GPU memory."""
     rollout: Rollout = Rollout()
     """How samples are run."""
     auxiliary: AuxiliaryPools = []
@@ -135,7 +134,9 @@ class RolloutClusterSpec(PoolSettings):
     def pools(self) -> list[PoolSpec]:
         """The policy, then each auxiliary pool with what it inherits filled in."""
         policy = PoolSpec(name=POLICY, **{field: getattr(self, field) for field in PoolSettings.model_fields})
-        return [policy, *(_inherit(pool, policy) for pool in self.auxiliary)]
+        pools = [policy, *(_inherit(pool, policy) for pool in self.auxiliary)]
+        sleeping = {"enable_sleep_mode": True} if self.sleep_mode else {}
+        return [pool.model_copy(update={"engine_args": pool.engine_args | sleeping}) for pool in pools]
 
 
 def _inherit(pool: PoolSpec, policy: PoolSpec) -> PoolSpec:

@@ -15,6 +15,7 @@ from rollfleet_runtime.engine import forking
 from rollfleet_runtime.engine.environment import prepare_environment
 from rollfleet_runtime.engine.processes import ProcessGroup, kill_group, lead_group, watch_for_stopped
 from rollfleet_runtime.link.settings import EngineInfo, EngineSettings, Rendezvous
+from rollfleet_runtime.sleep.engine import Sleeper
 
 if TYPE_CHECKING:
     from rollfleet_runtime.engine.engine import Engine
@@ -28,6 +29,7 @@ class EngineActor:
 
     _engine: "Engine"
     _follower: "Follower"
+    _sleeper: Sleeper | None = None
 
     def __init__(self, settings: EngineSettings, gpus: list[str]) -> None:
         self._address = ray.util.get_node_ip_address()
@@ -59,6 +61,8 @@ class EngineActor:
             self._starting = asyncio.create_task(self._start(settings, meeting, host_index))
         elif settings != self._settings:
             raise UnavailableError("it was started with other settings")
+        elif self._sleeper:
+            await self._sleeper.start_afresh()
         await watch_for_stopped(self._starting)
         return self._starting.result()
 
@@ -70,6 +74,9 @@ class EngineActor:
 
     async def call_weights(self, method: str, *args: Any) -> Any:
         return await getattr(self._engine.weights, method)(*args)
+
+    async def call_sleep(self, method: str, *args: Any) -> None:
+        await getattr(self._sleeper, method)(*args)
 
     async def control(self, method: str, *args: Any) -> Any:
         return await getattr(importlib.import_module(_CONTROLS), method)(self._engine.llm, *args)
@@ -84,6 +91,7 @@ class EngineActor:
                 self._follower = await asyncio.to_thread(Follower, settings, meeting, host_index)
                 return None
             self._engine = await Engine.start(settings, meeting)
+        self._sleeper = Sleeper(self._engine.llm, self._engine.weights)
         return await self._engine.listen(self._address)
 
 

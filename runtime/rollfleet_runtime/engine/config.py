@@ -34,6 +34,9 @@ def build_config(settings: EngineSettings, meeting: Rendezvous, host_index: int)
         "pipeline_parallel_size": settings.pipeline_parallel_size,
         "seed": zlib.crc32(f"{given['seed']}/{settings.name}".encode()) >> 1 if "seed" in given else meeting.seed,
     }
+    if settings.device == "cpu":
+        # There is no device memory to free, but the engine still goes through sleep's steps.
+        arguments.pop("enable_sleep_mode", None)
     if settings.model_revision:
         arguments["revision"] = settings.model_revision
     if settings.tensor_parallel_size * settings.pipeline_parallel_size > 1:

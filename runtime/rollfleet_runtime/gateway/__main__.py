@@ -24,6 +24,8 @@ from rollfleet_runtime.gateway.app import build_app, spec_of
 from rollfleet_runtime.gateway.backlog import Backlog
 from rollfleet_runtime.gateway.weight_routes import weight_routes
 from rollfleet_runtime.handover.routes import handover_routes
+from rollfleet_runtime.sleep.pools import Sleep
+from rollfleet_runtime.sleep.routes import sleep_routes
 from rollfleet_runtime.weights.service import WeightService
 
 _EXIT_S = 15
@@ -48,7 +50,9 @@ async def serve(options: argparse.Namespace, token: str) -> None:
     fleet = Fleet(spec, RayCluster(), standby=os.environ.get("ROLLFLEET_STANDBY") != "0")
     fleet.want(spec, wanted.revisions, wanted.drain)
     async with AsyncExitStack() as cleanup:
-        fleet.weights = weights = await WeightService.open(spec, options.state_dir, options.url, token, fleet.serving)
+        sleep = Sleep(fleet)
+        weights = await WeightService.open(spec, options.state_dir, options.url, token, sleep.awake)
+        fleet.weights, sleep.weights, weights.sleepers = weights, weights, sleep.asleep
         cleanup.push_async_callback(weights.close)
         await fleet.adopt()
         stop = _stop_request(options.attached)
@@ -56,6 +60,7 @@ async def serve(options: argparse.Namespace, token: str) -> None:
         compat = Compat(fleet, backlog := Backlog(), spec, options.state_dir, options.url, token)
         cleanup.push_async_callback(compat.close)
         routes = [*weight_routes(weights), *handover_routes(options.url, token), *compat.routes()]
+        routes += sleep_routes(sleep, spec.sleep_mode)
         app = build_app(fleet, token, routes, backlog)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
         await runner.setup()
@@ -66,6 +71,7 @@ async def serve(options: argparse.Namespace, token: str) -> None:
             await web.SockSite(runner, socket.socket(fileno=options.listen_fd), backlog=4096).start()
         running = asyncio.create_task(fleet.run())
         cleanup.callback(running.cancel)
+        cleanup.callback(asyncio.create_task(sleep.run()).cancel)
         await next(asyncio.as_completed([running, asyncio.shield(stop)]))
 
 

@@ -55,7 +55,10 @@ class Followers:
     async def verify(self, engines: Sequence[WeightTarget], entry: Entry) -> bool:
         """Stages an upload that is not yet a version. One engine's proof is enough. False if no engine could judge."""
         current = [target for target in engines if target.version == self._history.latest]
-        verdicts = [self._spawn(call(target, entry.size, "stage", entry.upload)) for target in current]
+        return await self.ask(current, "stage", entry)
+
+    async def ask(self, judges: Sequence[WeightTarget], method: str, entry: Entry) -> bool:
+        verdicts = [self._spawn(call(target, entry.size, method, entry.upload)) for target in judges]
         for verdict in asyncio.as_completed(verdicts):
             try:
                 refusal = await verdict
@@ -70,6 +73,10 @@ class Followers:
     def discard(self, engines: Sequence[WeightTarget], entry: Entry) -> None:
         for target in engines:
             self._spawn(call(target, 0, "discard", entry.upload))
+
+    async def let_finish(self, target: WeightTarget) -> None:
+        if follower := self._behind.get(id(target)):
+            await asyncio.wait([follower.task])
 
     async def any_caught_up(self, timeout: float) -> None:
         if tasks := [follower.task for follower in self._behind.values()]:

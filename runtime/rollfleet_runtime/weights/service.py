@@ -52,6 +52,8 @@ class WeightService:
         self._publishing: dict[str, asyncio.Task[Published]] = {}
         self._jobs = Jobs(store.files.url, scratch)
         self._followers = Followers(history)
+        self.sleepers: Engines = list
+        """Engines whose weights sleep. They are not among `engines`, but can judge an adapter."""
         self.history = history
         self.uploads = Uploads(store, history)
         self._upkeep = Upkeep(store, history, self.uploads, self._jobs)
@@ -117,6 +119,10 @@ class WeightService:
                 )
         target.version, target.update_path = holding.version, holding.path
         await self._followers.admit(target, on_current)
+
+    async def let_finish(self, target: WeightTarget) -> None:
+        """For an engine that has left `engines`: waits until no update of it is under way."""
+        await self._followers.let_finish(target)
 
     async def publish(self, upload: str, update: Update) -> Published:
         return await self._once(upload, lambda: self._publish(upload, update))
@@ -268,6 +274,8 @@ class WeightService:
         if await self._followers.verify(self._engines(), entry):
             return
         if entry.adapter_upload == entry.upload:
+            if await self._followers.ask(self.sleepers()[:1], "check_adapter", entry):
+                return
             raise UnavailableError("no engine is free to check the adapter against the model")
         steps = [] if entry.whole else self.history.route(0, self.version)
         try:

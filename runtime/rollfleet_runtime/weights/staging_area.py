@@ -18,9 +18,12 @@ class StagingArea:
 
     def __init__(self, device: torch.device, size: int = 0) -> None:
         self.device = device
-        self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
-        self._used = 0
         self._lock = threading.Lock()
+        self.resize(size)
+
+    def resize(self, size: int) -> None:
+        self._buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self._used = 0
 
     def clear(self) -> None:
         self._used = 0

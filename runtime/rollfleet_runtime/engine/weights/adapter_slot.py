@@ -45,6 +45,10 @@ class AdapterSlot:
         return sorted(loaded.loras.keys() - self._slots.modules.keys())
 
     def install(self, loaded: Any | None) -> None:
+        self._installed = loaded or self._zeros
+        self.reinstall()
+
+    def reinstall(self) -> None:
         self._slots.remove_adapter(ADAPTER_ID)
-        self._slots._registered_adapters[ADAPTER_ID] = loaded or self._zeros
+        self._slots._registered_adapters[ADAPTER_ID] = self._installed
         self._slots.activate_adapter(ADAPTER_ID)

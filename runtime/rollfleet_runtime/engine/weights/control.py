@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from itertools import chain
 from typing import Any, Self, TypeVar
@@ -13,7 +13,17 @@ import msgspec
 from rollfleet.errors import WeightsError
 from rollfleet.wire.weights import Catalog
 from rollfleet_runtime.engine.weights.fetching import fetch
-from rollfleet_runtime.engine.weights.messages import ADAPTER_ID, ADAPTER_NAME, Fit, Held, Loaded, Outcome, Setup, Shard
+from rollfleet_runtime.engine.weights.messages import (
+    ADAPTER_ID,
+    ADAPTER_NAME,
+    Fit,
+    Held,
+    Loaded,
+    Outcome,
+    Setup,
+    Shard,
+    Use,
+)
 from rollfleet_runtime.weights.proof import prove, tensor_digests
 from rollfleet_runtime.weights.records import MANIFEST, Manifest
 from rollfleet_runtime.weights.targets import Description, Holding
@@ -74,8 +84,6 @@ class EngineWeights:
                 raise WeightsError("the engine was set up for another weight store")
             self._setup = msgspec.structs.replace(self._setup, url=url, token=token)
             self._drop_staging()
-            # A pause was asked of the last gateway, and ends with it.
-            await self._llm.resume_generation()
             return Holding(self.version, self._digests, "patch" if self._setup.patching else "reload")
 
     async def stage(self, upload: str) -> str | None:
@@ -83,7 +91,7 @@ class EngineWeights:
         async with self._writing:
             if self._staging is None or self._staging[0] != upload or _failed(self._staging[1]):
                 self._drop_staging()
-                self._staging = (upload, asyncio.create_task(self._load(upload, replay=False)))
+                self._staging = (upload, asyncio.create_task(self._load(upload, "stage")))
             task = self._staging[1]
         await asyncio.wait([task])
         if task.cancelled():
@@ -105,13 +113,52 @@ class EngineWeights:
             manifest = await self._staging[1]
             if not self._setup.patching:
                 await self._in_background("write_host_copy")
-            await self._swap(manifest, version)
+            await self._swap(manifest.digests, version)
 
     async def replay(self, upload: str, version: int) -> None:
         """Stage and commit in one, with no staging memory. Only while no samples run."""
         async with self._write():
             self._drop_staging()
-            await self._swap(await self._load(upload, replay=True), version)
+            await self._swap((await self._load(upload, "replay")).digests, version)
+
+    async def check_adapter(self, upload: str) -> str | None:
+        """What `stage` would say of an adapter. It needs no weights, so it works while they sleep."""
+        async with self._writing:
+            self._drop_staging()
+            try:
+                await self._load(upload, "check adapter")
+            except WeightsError as refusal:
+                return str(refusal)
+            finally:
+                await self._llm.collective_rpc("discard_weights")
+        return None
+
+    async def release(self) -> None:
+        """Before a sleep: ends any staging, which reads the weights, and frees its memory."""
+        async with self._write():
+            self._drop_staging()
+            await self._llm.collective_rpc("release_staging")
+
+    async def restore(self, discarded: bool) -> None:
+        """Measures the weights again once they have woken, for the gateway to check."""
+        async with self._write():
+            self.updating = True
+            digests = await self._ask(list[int], "restore_weights", discarded)
+            if discarded and self._setup.patching:
+                await self._swap(None, 0)
+            self._note(digests)
+
+    def _by_shard(self, digests: Iterable[list[int]]) -> Iterable[tuple[Shard, int]]:
+        return zip(self._shards or (), chain(*digests), strict=True)
+
+    def _note(self, measured: Iterable[list[int]]) -> None:
+        if self.version == 0 and self._llm.vllm_config.load_config.load_format == "dummy":
+            return
+        tensors = self._setup.catalog.tensors
+        digests = tensor_digests(len(tensors), self._by_shard(measured))
+        if None in digests:
+            raise WeightsError(f"the ranks' copies of {tensors[digests.index(None)].name} differ")
+        self._digests = [digest or 0 for digest in digests]
 
     async def _set_up(self, catalog: Catalog, url: str, token: str) -> None:
         fits = await self._ask(Fit, "fit_weights", msgspec.msgpack.encode(catalog))
@@ -126,29 +173,24 @@ class EngineWeights:
             if changed := next(filter(None, await self._llm.collective_rpc("prove_reload")), None):
                 raise WeightsError(f"vLLM cannot update this model: reloading the same weights changes {changed}")
         self._shards = [shard for rank in ranks for shard in rank.shards]
-        if self._llm.vllm_config.load_config.load_format != "dummy":
-            found = zip(self._shards, chain(*(rank.digests for rank in ranks)), strict=True)
-            digests = tensor_digests(len(catalog.tensors), found)
-            if None in digests:
-                raise WeightsError(f"the ranks' copies of {catalog.tensors[digests.index(None)].name} differ")
-            self._digests = [digest or 0 for digest in digests]
+        self._note(rank.digests for rank in ranks)
 
-    async def _load(self, upload: str, replay: bool) -> Manifest:
+    async def _load(self, upload: str, use: Use) -> Manifest:
         access = (self._setup.url, self._setup.token, upload)
         encoded = await asyncio.to_thread(fetch, *access, MANIFEST)
-        outcomes = await self._in_background("load_upload", *access, encoded, replay)
+        outcomes = await self._in_background("load_upload", *access, encoded, use)
         manifest = msgspec.json.decode(encoded, type=Manifest)
-        found = zip(self._shards or (), chain(*(outcome.digests for outcome in outcomes)), strict=True)
-        prove(self._setup.catalog, found, manifest.digests)
+        if use != "check adapter":
+            prove(self._setup.catalog, self._by_shard(outcome.digests for outcome in outcomes), manifest.digests)
         # A rank of a pipeline has only some of the layers.
         if unmatched := set.intersection(*(set(outcome.unmatched_modules) for outcome in outcomes)):
             raise WeightsError(f"the adapter's {min(unmatched)} matches no module that vLLM can adapt")
         return manifest
 
-    async def _swap(self, manifest: Manifest, version: int) -> None:
+    async def _swap(self, digests: list[int] | None, version: int) -> None:
         self.updating = not self._setup.patching or self._llm.vllm_config.device_config.device_type == "cpu"
         await self._llm.engine_core.call_utility_async("commit_weights", version, self._recompute)
-        self.version, self._digests, self._staging = version, manifest.digests, None
+        self.version, self._digests, self._staging = version, digests, None
 
     async def _in_background(self, method: str, *args: Any) -> list[Outcome]:
         started = time.monotonic()

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.core import EngineCore
 
 
@@ -51,6 +52,8 @@ def _commit_weights(core: Any, version: int, recompute: bool) -> "Future[None]":
             core.scheduler.cache_salt = str(version)
             if not was_paused:
                 core.resume_scheduler()
+                # This may be the core's last act before it blocks on its queue.
+                core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
         except Exception as error:
             committed.set_exception(error)
         else:

@@ -3,7 +3,7 @@
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -16,13 +16,14 @@ from rollfleet.errors import WeightsError
 from rollfleet.weights.kernels import digest_of
 from rollfleet.weights.kernels.cpu import THREADS
 from rollfleet.weights.regions import Region
+from rollfleet.weights.sources.folder import checkpoint_tensors, read_checkpoint
 from rollfleet.wire.weights import Catalog
 from rollfleet_runtime.engine.weights.adapter_slot import AdapterSlot
 from rollfleet_runtime.engine.weights.checkpoint import catalog_of
 from rollfleet_runtime.engine.weights.fetching import fetch
 from rollfleet_runtime.engine.weights.geometry import NotPatchableError, regions_of
 from rollfleet_runtime.engine.weights.loading import traced_loading
-from rollfleet_runtime.engine.weights.messages import Fit, Held, Loaded, Outcome, Setup
+from rollfleet_runtime.engine.weights.messages import Fit, Held, Loaded, Outcome, Setup, Use
 from rollfleet_runtime.weights.host_copy import HostCopy
 from rollfleet_runtime.weights.records import Manifest
 from rollfleet_runtime.weights.replica import Replica, Staged
@@ -50,6 +51,7 @@ class RankWeights:
 
     _replica: Replica | None = None
     _host_copy: HostCopy | None = None
+    _area: StagingArea | None = None
     _slot: AdapterSlot | None = None
     _work: "Future[Outcome]"
 
@@ -83,8 +85,8 @@ class RankWeights:
         copies = {}
         if setup.patching:
             threads = max(THREADS // self.vllm_config.parallel_config.local_world_size, 2)
-            area = StagingArea(self.device, self.staging_bytes())
-            self._replica = Replica(setup.catalog, self._regions, area, threads)
+            self._area = StagingArea(self.device, self.staging_bytes())
+            self._replica = Replica(setup.catalog, self._regions, self._area, threads)
         elif self.local_rank == 0:
             # One copy for all of a host's ranks, in memory that no size of /dev/shm limits.
             descriptor = os.memfd_create("rollfleet-weights")
@@ -103,17 +105,17 @@ class RankWeights:
 
     def prove_reload(self) -> str | None:
         """vLLM reloads some layers into another layout than it loads them. Names a weight that a reload changes."""
-        if self._loading.checkpoint.dummy:
+        if self._loading.checkpoint.dummy or not self._host_copy:
             return None
         model = self.model_runner.get_model()
         fresh = _fingerprints(model)
-        self._reload()
+        self._reload(self._host_copy.tensors)
         if self._slot:
-            self._slot.install(None)
+            self._slot.reinstall()
         reloaded = _fingerprints(model)
         return next((name for name in fresh if reloaded.get(name) != fresh[name]), None)
 
-    def load_upload(self, url: str, token: str, upload: str, encoded: bytes, replay: bool) -> None:
+    def load_upload(self, url: str, token: str, upload: str, encoded: bytes, use: Use) -> None:
         self.discard_weights()
         cancelled, upcoming = self._cancelled, self._next
 
@@ -121,10 +123,10 @@ class RankWeights:
             manifest = msgspec.json.decode(encoded, type=Manifest)
             outcome = Outcome()
             upcoming.changes_weights = bool(manifest.blocks)
-            if self._replica and replay:
+            if self._replica and use == "replay":
                 self._replica.replay(manifest.blocks, partial(fetch, url, token, upload))
                 outcome.digests = self._replica.measure()
-            elif self._replica:
+            elif self._replica and use == "stage":
                 upcoming.staged = self._replica.stage(manifest.blocks, partial(fetch, url, token, upload), cancelled)
                 outcome.digests = upcoming.staged.digests
             if manifest.adapter:
@@ -159,14 +161,36 @@ class RankWeights:
         """Runs while the scheduler is paused."""
         self._write_staged()
         if self._host_copy and self._next.changes_weights:
-            self._reload()
+            self._reload(self._host_copy.tensors)
         if self._slot:
             self._slot.install(self._next.adapter)
         self._next = _Next()
 
-    def _reload(self) -> None:
-        assert self._host_copy
-        tensors, tied = self._host_copy.tensors, self._catalog.tied
+    def release_staging(self) -> None:
+        self.discard_weights()
+        self._thread.submit(bool).result()
+        if self._area and self.device.type == "cuda":
+            self._area.resize(0)
+            torch.cuda.empty_cache()
+
+    def restore_weights(self, discarded: bool) -> bytes:
+        """After a sleep that discarded them, a host copy gives the version held before, and the checkpoint version 0."""
+        checkpoint = self._loading.checkpoint
+        if discarded and self._host_copy:
+            self._reload(self._host_copy.tensors)
+        elif discarded and checkpoint.dummy:
+            blank = {spec.name: torch.zeros(()).expand(spec.shape) for spec in self._catalog.tensors}
+            self._reload(blank)
+        elif discarded:
+            self._reload(dict(read_checkpoint(checkpoint_tensors(checkpoint.folder))))
+        if self._slot and discarded:
+            self._slot.reinstall()
+        if self._area:
+            self._area.resize(self.staging_bytes())
+        return msgspec.msgpack.encode(self._replica.measure() if self._replica else [])
+
+    def _reload(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        tied = self._catalog.tied
         names = ((spec.name, tied.get(spec.name, spec.name)) for spec in self._loading.checkpoint.tensors)
         weights = ((name, tensors[own]) for name, own in names if own in tensors)
         self.reload_weights(weights_iterator=weights)  # type: ignore[attr-defined]

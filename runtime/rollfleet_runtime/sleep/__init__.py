@@ -1,0 +1,1 @@
+"""Sleep and wake: `pools` and `routes` in the gateway, and `engine` in each actor."""
