@@ -158,5 +158,5 @@ class LiveFleet:
 
     def delete(self):
         self.kubectl("delete", "rolloutcluster", self.name, "--ignore-not-found")
-        eventually(lambda: all(name.endswith("-weights") for name in self.leftovers()), 180, pause=1)
+        eventually(lambda: all(name.endswith("-weights") for name in self.leftovers()), 100, pause=1)
         self.kubectl("delete", "pvc", f"{self.name}-weights", "--ignore-not-found")

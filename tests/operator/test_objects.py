@@ -131,6 +131,7 @@ def test_queue_labels_go_to_the_ray_cluster_alone():
         ({"auxiliary": [{"name": "judge", "model": "org/other"}]}, {"judge"}),
         ({"lora": {}}, {"policy", "gateway"}),
         ({"sharedPaths": ["/runs"]}, {"gateway"}),
+        ({"sleepMode": True}, {"policy", "judge", "gateway"}),
         ({"env": [{"name": "A", "value": "1"}]}, {"policy", "judge"}),
         ({"image": "other"}, {"everything", "gateway"}),
     ],

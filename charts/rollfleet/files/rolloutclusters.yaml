@@ -358,11 +358,8 @@ spec:
                 description: 'Lets trainers publish LoRA adapters. Unset: a PEFT model publishes merged weights.'
               sleepMode:
                 default: false
-                description: Whether engines can release their GPU memory. Only false is supported.
+                description: Lets a client put engines to sleep, which frees their GPU memory.
                 type: boolean
-                x-kubernetes-validations:
-                - message: 'must be false: this release cannot put engines to sleep'
-                  rule: '!self'
               rollout:
                 properties:
                   onWeightUpdate:

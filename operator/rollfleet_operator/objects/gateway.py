@@ -50,7 +50,9 @@ def gateway_set(fleet: Fleet) -> Object:
 
 def start_settings(fleet: Fleet) -> str:
     spec = fleet.spec
-    fixed = spec.model_dump(include={"model", "lora", "rollout", "weight_store", "shared_paths"}, exclude_defaults=True)
+    fixed = spec.model_dump(
+        include={"model", "lora", "rollout", "weight_store", "shared_paths", "sleep_mode"}, exclude_defaults=True
+    )
     arguments = [spec.engine_args.get(name) for name in (*WEIGHT_ARGUMENTS, "load_format")]
     return digest(fixed, arguments, fleet.epoch)
 

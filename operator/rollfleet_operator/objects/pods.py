@@ -95,6 +95,9 @@ def _base(fleet: Fleet, role: str, image: str) -> Object:
         "enableServiceLinks": False,
         # A container restarted in place backs off and keeps the cause; KubeRay would replace a pod at once.
         "restartPolicy": "Always",
+        # As process 1, KubeRay's init container ignores SIGTERM and holds the GPUs for the whole grace period; and
+        # nothing would reap the processes of a killed engine.
+        "shareProcessNamespace": True,
         "imagePullSecrets": [as_written(secret) for secret in fleet.spec.image_pull_secrets],
         "securityContext": {
             "runAsNonRoot": True,
