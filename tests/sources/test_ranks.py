@@ -9,7 +9,9 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import ShardingStrategy
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import ShardingStrategy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from rollfleet.errors import UnavailableError, WeightsError
 from rollfleet.weights.sources import open_source, ranks, sharing, team_of
@@ -177,3 +179,24 @@ def test_a_rank_that_is_absent_or_dead_is_not_waited_for(tmp_path):
         survivor, _ = trainer.run(on_rank_fail, "fsdp2", saved(build_model("dense")), "exits")
     assert isinstance(survivor, UnavailableError)
     assert "died" in str(survivor)
+
+
+@small_rounds
+def on_rank_read_in_two_dimensions(served):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    split = build_model("dense")
+    for layer in split.model.layers:
+        plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+        parallelize_module(layer.mlp, mesh["tensor"], plan)
+    groups = mesh.get_group("tensor"), mesh.get_group("data")
+    for model in (
+        fully_shard(split, mesh=mesh["data"]),
+        fsdp2(build_model("dense"), shape=(2, 2)),
+        fsdp1(build_model("dense"), sharding_strategy=ShardingStrategy.HYBRID_SHARD, process_group=groups),
+    ):
+        assert_same(everyones(open_source(model, specs(served), False)), served)
+
+
+def test_four_ranks_with_hybrid_sharding_or_tensor_parallelism(tmp_path):
+    with Ranks(tmp_path, size=4) as trainer:
+        succeeded(trainer.run(on_rank_read_in_two_dimensions, saved(build_model("dense"))))
