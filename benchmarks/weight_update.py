@@ -31,13 +31,19 @@ SEQUENCES = 64
 PROMPTS = [torch.randint(512, (256,)).tolist() for _ in range(SEQUENCES)]
 LONGEST = 8192
 SETTLE_S = 0.8
-ENGINE = ENGINE_ARGS | {
-    "async_scheduling": True,
-    "max_model_len": LONGEST,
-    "max_num_seqs": SEQUENCES + 8,
-    "kv_cache_memory_bytes": (14 << 30) if DEVICE == "cuda" else (1 << 29),
-    "gpu_memory_utilization": 0.4 if DEVICE == "cuda" else 0.01,
-}
+ENGINE = (
+    ENGINE_ARGS
+    | {
+        "async_scheduling": True,
+        "max_model_len": LONGEST,
+        "max_num_seqs": SEQUENCES + 8,
+    }
+    | (
+        {"gpu_memory_utilization": (34 << 30) / torch.cuda.mem_get_info()[1]}
+        if DEVICE == "cuda"
+        else {"kv_cache_memory_bytes": 1 << 29, "gpu_memory_utilization": 0.01}
+    )
+)
 
 
 class Bench:
@@ -165,9 +171,9 @@ async def stock_case(bench, shares):
         await llm.collective_rpc("hold_copy", args=(str(bench.checkpoint),))
         await llm.collective_rpc("hold_patch", args=(shares[0],))
         await bench.report(f"stock, sparse patch on the GPU, {shares[0]:.1%}", step("load_patch"))
+        await bench.report("stock, second copy on the GPU", step("load_copy"))
         shutil.rmtree(bench.folder / "fleet", ignore_errors=True)
         await bench.report("stock, save and reload a checkpoint", step("load_folder", bench.folder / "saved"), 1)
-        await bench.report("stock, second copy on the GPU", step("load_copy"))
     finally:
         llm.shutdown()
 

@@ -3,12 +3,15 @@
 import asyncio
 import json
 import shutil
+import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
-from moto.server import ThreadedMotoServer
 from s3fs import S3FileSystem
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
@@ -16,22 +19,34 @@ from rollfleet import InvalidRequestError, StoreError, WeightsError
 from rollfleet.cli import app
 from rollfleet.weights import api
 from rollfleet_runtime.weights import history
+from rollfleet_runtime.weights.files import Files
 from tests.support.architectures import save_checkpoint
+from tests.support.conda import installed
 from tests.weights.bare import TOKEN, BareEngine, bare_fleet
 from tests.weights.test_publishing import NORM, assert_serves, weights
 
 
 @pytest.fixture
-def bucket(monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    settings = {"ACCESS_KEY_ID": "key", "SECRET_ACCESS_KEY": "secret", "EC2_METADATA_DISABLED": "true"}
-    for name, value in (settings | {"ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}).items():
-        monkeypatch.setenv(f"AWS_{name}", value)
+def bucket(monkeypatch, tmp_path):
+    """A bucket of a real MinIO server."""
+    minio = installed("minio", ["minio-server=2025.01.20.14.49.07"]) / "minio"
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    (tmp_path / "minio/weights").mkdir(parents=True)
+    settings = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "password", "MINIO_UPDATE": "off"}
+    settings |= {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "password", "MINIO_BROWSER": "off"}
+    for name, value in (
+        settings | {"AWS_ENDPOINT_URL": f"http://{address}", "AWS_EC2_METADATA_DISABLED": "true"}
+    ).items():
+        monkeypatch.setenv(name, value)
     S3FileSystem.clear_instance_cache()
-    S3FileSystem().mkdir("weights")
-    yield "s3://weights/run"
-    server.stop()
+    command = [minio, "server", "--address", address, "--certs-dir", tmp_path / "certs", tmp_path / "minio"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+        try:
+            assert any("API:" in line for line in server.stdout)
+            yield "s3://weights/run"
+        finally:
+            server.kill()
 
 
 def command(fleet, *words):
@@ -53,7 +68,8 @@ def test_a_store_on_s3_resumes_and_rolls_back(checkpoint, tmp_path, bucket):
         assert_serves(fleet, weights(3), 3)
         assert command(fleet, "rollback", 2) == (0, "Published version 4, with the weights of version 2.\n")
         assert_serves(fleet, weights(2), 4)
-    assert not list(tmp_path.glob("*/weights"))
+        assert not Files(bucket).create("versions/000000000004.json", b"another writer's")
+    assert not list(tmp_path.glob("[fs]*/weights"))
 
 
 def test_two_fleets_cannot_overwrite_each_others_versions(checkpoint, tmp_path):
@@ -151,3 +167,10 @@ def test_a_folder_that_is_not_our_store_is_refused(checkpoint, tmp_path, name, c
     with pytest.raises(StoreError, match=message), bare_fleet(checkpoint, tmp_path):
         pass
     assert listing(tmp_path) == {file: content.encode()}
+
+
+def test_a_store_of_format_1_opens_whole(tmp_path, monkeypatch):
+    """The folder holds a whole version and a delta as they were first written. Never regenerate it."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "kept"))
+    with bare_fleet(Path("model"), Path()) as fleet:
+        assert_serves(fleet, load_file("version-2.safetensors"), 2)

@@ -15,8 +15,10 @@ import zstandard
 from numpy.typing import NDArray
 
 from rollfleet.errors import WeightsError
+from rollfleet.wire.weights import MAX_BLOCK_BYTES
 
-Words = NDArray[np.unsignedinteger[Any]]
+# Unsigned integers of one, two or four bytes.
+Words = NDArray[Any]
 
 _ESCAPE = 15
 _GAP_BYTES = 4
@@ -26,9 +28,9 @@ _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
 )
 
 
-# glibc hands freed buffers back to the kernel until it has seen one this large, and faulting their pages in again
-# doubles the time that a block takes.
-np.empty(24 << 20, np.uint8)
+def reuse_freed_buffers() -> None:
+    """glibc returns buffers to the kernel until it has freed a larger one, and faulting them in again is slow."""
+    bytes(2 * MAX_BLOCK_BYTES)
 
 
 def encode_whole(words: Words) -> bytes:

@@ -18,6 +18,7 @@ from rollfleet.errors import InvalidRequestError, StaleBaseError, WeightsError
 from rollfleet.transport import Transport
 from rollfleet.weights import api
 from rollfleet.weights.adapter import pack_adapter
+from rollfleet.weights.codec import reuse_freed_buffers
 from rollfleet.weights.handover.sender import Sender
 from rollfleet.weights.kernels.cpu import THREADS
 from rollfleet.weights.pieces import Encoded, Piece
@@ -35,6 +36,7 @@ threading._register_atexit(lambda: wait(list(_unfinished)))  # type: ignore[attr
 
 class Publisher:
     def __init__(self, transport: Transport) -> None:
+        reuse_freed_buffers()
         self._transport = transport
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="rollfleet-encode")
         self._snapshot = Snapshot()

@@ -32,9 +32,14 @@ class Files:
         with self._errors(f"write {name} to"), suppress(FileExistsError):
             if self.folder:
                 _create_synced(Path(path), content, replace)
-            else:
+                return True
+            try:
                 self._fs.pipe_file(path, content, mode="overwrite" if replace else "create")
-            return True
+                return True
+            except OSError:
+                # Object stores do not agree on how to say that the name is taken.
+                if replace or not self._fs.exists(path):
+                    raise
         return False
 
     def sizes(self, folder: str) -> dict[str, int]:

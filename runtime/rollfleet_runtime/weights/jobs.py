@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from asyncio.subprocess import PIPE
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, nullcontext
 from pathlib import Path
@@ -60,10 +61,15 @@ class Jobs:
     ) -> AsyncGenerator[bytes, None]:
         patience = deadline_for(2 * model_bytes + sum(step.size for step in steps))
         job = msgspec.json.encode(Job(self._store, str(self._scratch), steps, task))
-        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], asyncio.subprocess.PIPE)
         async with self._exporting if isinstance(task, Export) else nullcontext():
             process = await asyncio.create_subprocess_exec(
-                sys.executable, "-m", "rollfleet_runtime.weights.job", limit=_CHUNK, **pipes
+                sys.executable,
+                "-m",
+                "rollfleet_runtime.weights.job",
+                limit=_CHUNK,
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=PIPE,
             )
             assert process.stdin and process.stdout and process.stderr
             errors = asyncio.create_task(process.stderr.read())

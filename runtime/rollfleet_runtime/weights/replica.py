@@ -35,6 +35,7 @@ class Staged:
 
 class Replica:
     def __init__(self, catalog: Catalog, regions: Sequence[Region], area: StagingArea, threads: int = THREADS) -> None:
+        codec.reuse_freed_buffers()
         self.regions = regions
         self.shards = [region.shard for region in regions]
         self._catalog = catalog
@@ -130,5 +131,6 @@ class Replica:
             held, held_steps = region.select(span.start - offset, index[low:high], steps[low:high])
             if len(held):
                 chosen.append((region, held_steps, held))
-        values, indices = (self._area.place([choice[column] for choice in chosen]) for column in (1, 2))
-        return [Edit(choice[0], *placed) for choice, *placed in zip(chosen, values, indices, strict=True)]
+        values = self._area.place([choice[1] for choice in chosen])
+        indices = self._area.place([choice[2] for choice in chosen])
+        return [Edit(choice[0], value, at) for choice, value, at in zip(chosen, values, indices, strict=True)]

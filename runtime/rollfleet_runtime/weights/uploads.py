@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from rollfleet.errors import StoreError, UnavailableError, WeightsError
+from rollfleet.weights.codec import reuse_freed_buffers
 from rollfleet_runtime.weights.history import History
 from rollfleet_runtime.weights.records import MANIFEST
 from rollfleet_runtime.weights.store import Store
@@ -36,6 +37,7 @@ class _Open:
 
 class Uploads:
     def __init__(self, store: Store, history: History) -> None:
+        reuse_freed_buffers()
         self._store = store
         self._history = history
         self._open: dict[str, _Open] = {}

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # More threads only contend for the GIL.
-THREADS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4, 8)
+THREADS = min(os.cpu_count() or 1, 8)
 _CHUNK = 1 << 17
 _TASK = 1 << 22
 
@@ -93,6 +93,7 @@ def _edit(edit: Edit, write: bool) -> int:
     if edit.index is None:
         return sum(_overwrite(*part, region.stride, write) for part in _rectangles(region, edit.first, values))
     index = edit.index.numpy().astype(np.intp)
+    where: Any
     if len(words) == 1:
         words, where, position = words[0], index, index + region.start
     else:

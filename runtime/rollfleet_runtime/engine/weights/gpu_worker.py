@@ -25,7 +25,7 @@ class PolicyWorker(RankWeights, Worker):  # type: ignore[misc]
         super().share_host_copy(paths)
         assert self._host_copy
         memory = self._host_copy.memory
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))  # type: ignore[no-untyped-call]
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
 
     def _patch_bytes(self) -> int:
         return int(_STAGING_SHARE * sum(weight.nbytes for weight in self.model_runner.get_model().parameters()))

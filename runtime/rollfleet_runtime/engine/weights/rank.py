@@ -174,7 +174,7 @@ class RankWeights:
             torch.cuda.empty_cache()
 
     def restore_weights(self, discarded: bool) -> bytes:
-        """After a sleep that discarded them, a host copy gives the version held before, and the checkpoint version 0."""
+        """Once they were discarded, a host copy gives back the version held, and the checkpoint version 0."""
         checkpoint = self._loading.checkpoint
         if discarded and self._host_copy:
             self._reload(self._host_copy.tensors)

@@ -84,7 +84,7 @@ def watching_reads(trace: Trace) -> Iterator[None]:
                     trace.suspect(f"{name} is repacked, or other weights are derived from it ({op})")
             return op(*args, **kwargs or {})
 
-    with Watcher():
+    with Watcher():  # type: ignore[no-untyped-call]
         yield
 
 
