@@ -126,9 +126,8 @@ def gateway_case(engines, in_flight, samples):
             deque(iter(lambda: len(stream.take(256)), 0), maxlen=0)
         cost, rate = 1e6 * (cpu_seconds(gateway) - before) / samples, samples / (time.monotonic() - started)
         print(
-            f"Rollfleet, {engines} engines, {in_flight} in flight: {cost:.1f} µs per sample at {rate:.0f}/s,", end=" "
+            f"Rollfleet, {engines} engines, {in_flight} in flight: {cost:.1f} µs per sample at {rate:.0f}/s", flush=True
         )
-        print(f"{gateway.memory_info().rss / 1e6:.0f} MB", flush=True)
 
 
 async def run_workers(report):

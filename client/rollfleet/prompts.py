@@ -65,7 +65,8 @@ def refuse_lone_prompt(prompts: object) -> None:
 
 def _sampling(arguments: Mapping[str, Any]) -> Sampling:
     try:
-        plain = msgspec.to_builtins(dict(arguments), enc_hook=_plain_value, str_keys=True)
+        given = {name: value for name, value in arguments.items() if value is not None}
+        plain = msgspec.to_builtins(given, enc_hook=_plain_value, str_keys=True)
         return msgspec.convert(plain, Sampling, str_keys=True)
     except (msgspec.ValidationError, TypeError, OverflowError) as error:
         raise InvalidRequestError(f"Bad sampling argument: {error}") from None

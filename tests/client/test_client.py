@@ -82,7 +82,9 @@ def test_groups_come_back_in_the_order_of_their_prompts(client):
 
 def test_arrays_and_tensors_serve_as_ids_and_arguments(client):
     prompts = [np.array([1, 2]), torch.tensor([1, 2]), (1, 2), [np.int64(1), np.int32(2)]]
-    groups = client.generate(prompts, max_tokens=np.int64(3), temperature=np.float32(0.5), logit_bias={5: 1})
+    groups = client.generate(
+        prompts, max_tokens=np.int64(3), temperature=np.float32(0.5), logit_bias={5: 1}, top_k=None
+    )
     assert [group.prompt_token_ids for group in groups] == [[1, 2]] * 4
 
 

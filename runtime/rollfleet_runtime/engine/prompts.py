@@ -31,16 +31,15 @@ class Prompts:
         """vLLM's engine input."""
         if self._renderer.tokenizer is None:
             raise InvalidRequestError("this pool has no tokenizer, so it takes only token ids.")
-        rendered: list[dict[str, Any]]
         if isinstance(prompt, Text):
             rendered = await self._renderer.render_cmpl_async([{"prompt": prompt.text}])
-            return rendered[0]
+            return dict(rendered[0])
         refuse_unsafe(prompt)
         add_prompt = self._generates and not prompt.template_kwargs.get("continue_final_message")
         params = ChatParams(chat_template_kwargs={"add_generation_prompt": add_prompt, **prompt.template_kwargs})
         # vLLM's media cache assumes that all it renders reaches this engine's core.
         _, rendered = await self._renderer.render_chat_async([prompt.messages], params, skip_mm_cache=True)
-        return rendered[0]
+        return dict(rendered[0])
 
 
 def refuse_unsafe(chat: Chat) -> None:

@@ -103,9 +103,13 @@ class Sampler:
         self.gateway.send(Done(sample.ticket, msgspec.Raw(msgspec.msgpack.encode(completion))))
 
     async def _start(self, run: Run) -> None:
+        made = []
         try:
             prompt = await self._maker.prompt_of(run)
-            made = [await self._maker.make(str(next(_request_numbers)), run, leg, prompt) for leg in run.legs]
+            for leg in run.legs:
+                made.append(await self._maker.make(str(next(_request_numbers)), run, leg, prompt))
+                # A large group of long prompts takes seconds, in which heartbeats must go on.
+                await asyncio.sleep(0)
         except Exception as error:
             refusal = error if isinstance(error, RollfleetError) else InvalidRequestError(str(error) or repr(error))
             self.gateway.send(Failed(run.legs[-1].ticket, Failure.of(refusal)))
@@ -115,7 +119,6 @@ class Sampler:
             self._running[request.request_id] = sample
             self._request_ids[sample.ticket] = request.request_id
             await self._core.add_request_async(request)
-        await asyncio.sleep(0)
 
     async def _withdraw(self, tickets: list[int], hand_back: bool) -> None:
         withdrawn = []

@@ -9,6 +9,7 @@ import socket
 import sys
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import ray
@@ -72,7 +73,8 @@ async def serve(options: argparse.Namespace, token: str) -> None:
         running = asyncio.create_task(fleet.run())
         cleanup.callback(running.cancel)
         cleanup.callback(asyncio.create_task(sleep.run()).cancel)
-        await next(asyncio.as_completed([running, asyncio.shield(stop)]))
+        endings: list[asyncio.Future[Any]] = [running, asyncio.shield(stop)]
+        await next(asyncio.as_completed(endings))
 
 
 def _stop_request(attached: bool) -> asyncio.Future[bool]:
