@@ -1,6 +1,5 @@
 """Requests and checks that the tests share."""
 
-
 import pytest
 
 from tests.support.reference import reference_logprobs

@@ -151,22 +151,22 @@ def test_a_client_that_goes_away_stops_its_samples(api, fleet):
 
 def test_a_stream_carries_on_when_its_engine_is_killed(api, fleet, models):
     fleet.wait_ready()
-    asked = {"model": "m", "messages": HELLO, "max_tokens": 400, "stream": True, "extra_body": ENDLESS}
+    asked = {"model": "m", "messages": HELLO, "stream": True, "extra_body": ENDLESS}
     # Its seed keeps this one from moving, and it cannot start again once part of it was sent.
-    seeded = api.chat.completions.create(**asked | {"max_tokens": 2000}, seed=1, extra_headers={"X-Session-ID": "s"})
-    stream = api.chat.completions.create(**asked, logprobs=True, extra_headers={"X-Session-ID": "s"})
-    chunks = list(islice(stream, 10))
+    seeded = api.chat.completions.create(**asked, max_tokens=2000, seed=1)
     victim = busy_engine(fleet)
-    assert victim.samples == 2
+    streams = [api.chat.completions.create(**asked, max_tokens=300, logprobs=True) for _ in range(4)]
+    begun = [list(islice(stream, 2)) for stream in streams]
+    assert next(engine.samples for engine in fleet.status().engines if engine.name == victim.name) > 1
     os.kill(victim.pid, signal.SIGKILL)
-    chunks += stream
-    choices = [chunk.choices[0] for chunk in chunks[1:]]
-    ids = [token for choice in choices for token in choice.token_ids]
-    assert (len(ids), choices[-1].finish_reason) == (400, "length")
-    # A detokenizer holds back the bytes of a character that is not whole yet.
-    text = byte_tokenizer().decode(ids, skip_special_tokens=True)
-    assert "".join(choice.delta.content or "" for choice in choices).rstrip("\ufffd") == text.rstrip("\ufffd")
-    logprobs = [token.logprob for choice in choices for token in choice.logprobs.content]
-    assert_sampled_from(models.policy, chunks[0].prompt_token_ids, ids, logprobs)
+    for (opening, first), stream in zip(begun, streams, strict=True):
+        choices = [chunk.choices[0] for chunk in (first, *stream)]
+        ids = [token for choice in choices for token in choice.token_ids]
+        assert (len(ids), choices[-1].finish_reason) == (300, "length")
+        # A detokenizer holds back the bytes of a character that is not whole yet.
+        text = byte_tokenizer().decode(ids, skip_special_tokens=True)
+        assert "".join(choice.delta.content or "" for choice in choices).rstrip("\ufffd") == text.rstrip("\ufffd")
+        logprobs = [token.logprob for choice in choices for token in choice.logprobs.content]
+        assert_sampled_from(models.policy, opening.prompt_token_ids, ids, logprobs)
     with pytest.raises(openai.APIError, match="part of it was streamed"):
         list(seeded)

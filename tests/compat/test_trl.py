@@ -21,6 +21,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/trl_grpo.py"
 STEPS = 12
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 def test_trl_s_client_samples_and_scores(fleet, models):
     from trl.generation.vllm_client import VLLMClient
 

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 Listener = Callable[[FromChild | UnavailableError], None]
 
+_EXIT_S = 1.0
 _FROM_CHILD = msgspec.msgpack.Decoder(list[FromChild])
 
 
@@ -86,9 +87,12 @@ class Child:
                 log.warning("The %s has ended under %d requests", self._role, len(listeners))
             for listener in listeners.values():
                 listener(UnavailableError(f"The gateway's {self._role} process has ended. Send this again."))
-            with suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
+            try:
+                await asyncio.wait_for(process.wait(), _EXIT_S)
+            except TimeoutError:
+                with suppress(ProcessLookupError):
+                    process.kill()
+                await process.wait()
 
 
 async def connect_to_gateway(orders: Any) -> Connection[FromChild, Any]:

@@ -2,17 +2,23 @@
 
 import asyncio
 import gc
+import logging
 import os
 
 import uvloop
 
 from rollfleet_runtime.compat.children import connect_to_gateway
 from rollfleet_runtime.compat.messages import Cancel, ToTranslator, Translate
-from rollfleet_runtime.compat.translator.exchange import Exchange
-from rollfleet_runtime.compat.translator.frontend import Frontends
 
 
 async def serve() -> None:
+    # vLLM warns about the devices that it lacks as it is imported, so logging is set up first.
+    logging.basicConfig(format="%(asctime)s %(levelname)s translator: %(message)s", datefmt="%H:%M:%S", level="ERROR")
+    from rollfleet_runtime.compat.translator.exchange import Exchange
+    from rollfleet_runtime.compat.translator.frontend import Frontends
+
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
     gateway = await connect_to_gateway(ToTranslator)
     frontends = Frontends()
     exchanges: dict[int, tuple[Exchange, asyncio.Task[None]]] = {}
@@ -32,6 +38,4 @@ async def serve() -> None:
 
 
 if __name__ == "__main__":
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
     uvloop.run(serve())

@@ -1,0 +1,85 @@
+"""One sample's tokens as vLLM's `CompletionOutput`s, made by its own detokenizer and logprobs processor."""
+
+from array import array
+from functools import cache, lru_cache
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from vllm.outputs import CompletionOutput, WeightVersionSpan
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+from vllm.v1.engine.logprobs import LogprobsProcessor
+from vllm.v1.outputs import LogprobsLists
+
+from rollfleet.wire.samples import Array, Completion, Tokens
+
+_REMEMBERED_SPELLINGS = 2**18
+
+
+class Choice:
+    def __init__(self, index: int, request: Any, tokenizer: Any, spell: bool) -> None:
+        self._index = index
+        self._top = request.sampling_params.logprobs
+        self._detokenizer = IncrementalDetokenizer.from_new_request(tokenizer, request)
+        self._logprobs = LogprobsProcessor.from_new_request(speller(tokenizer) if spell else None, request)
+        self._given = 0
+
+    def go_on(self, tokens: Tokens) -> Any:
+        return self._output(tokens, 0, finished=False, on_stop_token=False)
+
+    def end(self, completion: Completion, aborted: bool) -> Any:
+        on_stop_token = completion.finish_reason == "stop" and not isinstance(completion.stop_reason, str)
+        output = self._output(completion.tokens, self._given, finished=True, on_stop_token=on_stop_token)
+        output.finish_reason = "abort" if aborted else completion.finish_reason
+        output.stop_reason = completion.stop_reason
+        output.routed_experts = completion.routed_experts and unpack(completion.routed_experts)
+        output.weight_versions, start = [], 0
+        for version, run in groupby(array("i", completion.tokens.versions)):
+            output.weight_versions.append(WeightVersionSpan(str(version), start, start := start + len(list(run))))
+        return output
+
+    def _output(self, tokens: Tokens, start: int, finished: bool, on_stop_token: bool) -> Any:
+        ids = array("i", tokens.ids)[start:].tolist()
+        self._detokenizer.update(ids, on_stop_token)
+        logprobs = self._logprobs.logprobs
+        if logprobs is not None:
+            self._logprobs._update_sample_logprobs(self._rows(tokens, start))
+            logprobs = logprobs[self._given :] if self._given else logprobs
+        self._given += len(ids)
+        return CompletionOutput(
+            self._index, self._detokenizer.get_next_output_text(finished, True), ids, None, logprobs
+        )
+
+    def _rows(self, tokens: Tokens, start: int) -> Any:
+        """For each token: its id and logprob, then those of the likeliest. Its rank is not known, which is 0."""
+
+        def beside(own: bytes, likeliest: bytes, dtype: str) -> NDArray[Any]:
+            column = np.frombuffer(own, dtype)[:, None]
+            return np.hstack([column, np.frombuffer(likeliest, dtype).reshape(-1, self._top)]) if self._top else column
+
+        ids, logprobs = beside(tokens.ids, tokens.top_ids, "<i4"), beside(tokens.logprobs, tokens.top_logprobs, "<f4")
+        return LogprobsLists(ids[start:], logprobs[start:], np.zeros(len(tokens), int)[start:])
+
+
+class _Speller:
+    """A tokenizer that remembers. Logprobs decode each token by itself, which would cost more than all else here."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._wrapped = tokenizer
+        self._decode = lru_cache(_REMEMBERED_SPELLINGS)(lambda ids: str(tokenizer.decode(list(ids))))
+
+    def decode(self, ids: list[int]) -> str:
+        return self._decode(tuple(ids))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._wrapped, name)
+
+
+@cache
+def speller(tokenizer: Any) -> _Speller | None:
+    return None if tokenizer is None else _Speller(tokenizer)
+
+
+def unpack(packed: Array) -> NDArray[Any]:
+    return np.frombuffer(packed.data, packed.dtype).reshape(packed.shape)
