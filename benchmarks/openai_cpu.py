@@ -56,9 +56,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--size", choices=SHAPES, default="0.6B" if DEVICE == "cuda" else "tiny")
     parser.add_argument("--samples", type=int, default=512 if DEVICE == "cuda" else 64)
-    parser.add_argument("--prompt", type=int, default=128)
-    parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.set_defaults(prompt=128, tokens=256, repeats=3)
     options = parser.parse_args()
     print(f"{options.size} on {DEVICE}, {os.cpu_count()} cores: {options.samples} samples of {options.tokens} tokens")
     with tempfile.TemporaryDirectory(prefix="openai-cpu-") as name:

@@ -67,7 +67,7 @@ class ControlRoutes:
     async def _let_samples_finish(self) -> None:
         try:
             async with asyncio.timeout(DEFAULT_TIMEOUT_S):
-                while _PAUSED in self._router.holds and not self._frozen:
+                while self._router.holds == {_PAUSED} and not self._frozen:
                     if not any(engine.lane.running for engine in running(self._fleet)):
                         return
                     await asyncio.sleep(_POLL_S)
@@ -78,7 +78,7 @@ class ControlRoutes:
         await read_query(request, Query)
         async with self._order:
             # Engines that are held for another reason, such as sleep, resume when that ends.
-            if self._frozen and self._router.holds == {_PAUSED}:
+            if self._router.holds == {_PAUSED}:
                 await ask_all(running(self._fleet), "resume")
             self._frozen = False
             self._router.release(_PAUSED)
