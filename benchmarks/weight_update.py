@@ -31,19 +31,13 @@ SEQUENCES = 64
 PROMPTS = [torch.randint(512, (256,)).tolist() for _ in range(SEQUENCES)]
 LONGEST = 8192
 SETTLE_S = 0.8
-ENGINE = (
-    ENGINE_ARGS
-    | {
-        "async_scheduling": True,
-        "max_model_len": LONGEST,
-        "max_num_seqs": SEQUENCES + 8,
-    }
-    | (
-        {"gpu_memory_utilization": (34 << 30) / torch.cuda.mem_get_info()[1]}
-        if DEVICE == "cuda"
-        else {"kv_cache_memory_bytes": 1 << 29, "gpu_memory_utilization": 0.01}
-    )
-)
+ENGINE = ENGINE_ARGS | {
+    "async_scheduling": True,
+    "max_model_len": LONGEST,
+    "max_num_seqs": SEQUENCES + 8,
+    "kv_cache_memory_bytes": (14 << 30) if DEVICE == "cuda" else (1 << 29),
+    "gpu_memory_utilization": 0.25 if DEVICE == "cuda" else 0.01,
+}
 
 
 class Bench:

@@ -24,7 +24,7 @@ def fetch(url: str, token: str, upload: str, name: str) -> bytes:
                 content: bytes = response.read()
                 return content
         except (OSError, HTTPException) as error:
-            cause = error.read().decode(errors="replace") if isinstance(error, HTTPError) else repr(error)
+            cause = f"{error} {error.read().decode(errors='replace')}" if isinstance(error, HTTPError) else repr(error)
             if isinstance(error, HTTPError) and error.code < HTTPStatus.INTERNAL_SERVER_ERROR:
                 break
-    raise UnavailableError(f"cannot fetch weights from the gateway: {cause}")
+    raise UnavailableError(f"cannot fetch {name} of upload {upload} from the gateway: {cause}")
