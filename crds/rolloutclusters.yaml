@@ -691,6 +691,8 @@ spec:
                     rule: self.hostsPerEngine < 1 || self.pipelineParallelSize % self.hostsPerEngine == 0
                   - message: the name policy belongs to the pool that is trained
                     rule: self.name != 'policy'
+                  - message: the name nccl belongs to the NCCL receiver
+                    rule: self.name != 'nccl'
                 maxItems: 16
                 type: array
                 x-kubernetes-validations:
@@ -926,6 +928,28 @@ spec:
                 - name
                 type: object
                 description: 'The token that clients must send. Unset: the operator makes one, in the Secret NAME-token.'
+              nccl:
+                properties:
+                  trainerPods:
+                    default: {}
+                    description: 'The labels of the pods in this namespace that may connect. Empty: none may.'
+                    type: object
+                    additionalProperties:
+                      type: string
+                type: object
+                description: Adds a receiver for trainers that broadcast weights over NCCL. It takes one GPU, apart from the
+                  engines.
+              colocate:
+                properties:
+                  trainerPods:
+                    default: {}
+                    description: 'The labels of the pods in this namespace that may connect. Empty: none may.'
+                    type: object
+                    additionalProperties:
+                      type: string
+                type: object
+                description: Lets a trainer run as a Ray job on the engines' GPUs. Setting or removing it restarts the whole
+                  fleet.
               head:
                 properties:
                   resources:

@@ -10,6 +10,8 @@ from rollfleet.manifest.rules import Rule, Section, between
 from rollfleet.manifest.values import Model, ResourceName, Size, label_of
 
 POLICY = "policy"
+# The NCCL receiver's Ray node carries this in place of a pool's name.
+NCCL = "nccl"
 
 
 class PoolSettings(Section):
@@ -64,6 +66,9 @@ _NOT_THE_POLICY = Rule(
     f"self.name != '{POLICY}'",
     lambda pool: pool.name != POLICY,
 )
+_NOT_THE_RECEIVER = Rule(
+    f"the name {NCCL} belongs to the NCCL receiver", f"self.name != '{NCCL}'", lambda pool: pool.name != NCCL
+)
 _DISTINCT_NAMES = Rule(
     "each pool needs a name of its own",
     "self.all(pool, self.exists_one(other, other.name == pool.name))",
@@ -71,5 +76,7 @@ _DISTINCT_NAMES = Rule(
 )
 
 AuxiliaryPools = Annotated[
-    list[Annotated[PoolSpec, STAGES_FILL_HOSTS, _NOT_THE_POLICY]], Field(max_length=16), _DISTINCT_NAMES
+    list[Annotated[PoolSpec, STAGES_FILL_HOSTS, _NOT_THE_POLICY, _NOT_THE_RECEIVER]],
+    Field(max_length=16),
+    _DISTINCT_NAMES,
 ]

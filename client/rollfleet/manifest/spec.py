@@ -79,6 +79,11 @@ class Gateway(Section):
     """A pod template merged over that of the gateway, whose container is named `gateway`."""
 
 
+class TrainerAccess(Section):
+    trainer_pods: dict[str, str] = {}
+    """The labels of the pods in this namespace that may connect. Empty: none may."""
+
+
 _CLAIM_OR_CLASS = Rule(
     "set existingClaim or storageClassName, not both",
     "!(has(self.existingClaim) && has(self.storageClassName))",
@@ -126,6 +131,10 @@ class RolloutClusterSpec(PoolSettings):
     """The Hugging Face token, for gated or private models."""
     token_secret: SecretKey | None = None
     """The token that clients must send. Unset: the operator makes one, in the Secret NAME-token."""
+    nccl: TrainerAccess | None = None
+    """Adds a receiver for trainers that broadcast weights over NCCL. It takes one GPU, apart from the engines."""
+    colocate: TrainerAccess | None = None
+    """Lets a trainer run as a Ray job on the engines' GPUs. Setting or removing it restarts the whole fleet."""
     head: Head = Head()
     """Ray's head pod. Changing it restarts the whole fleet."""
     gateway: Gateway = Gateway()
