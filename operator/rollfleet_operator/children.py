@@ -80,6 +80,7 @@ class Children:
         """Volumes are never pruned."""
         kept = {(body["kind"], body["metadata"]["name"]) for body in objects}
         candidates = await self._api.select("PodDisruptionBudget", self._fleet.selector())
+        candidates += await self._api.select("NetworkPolicy", self._fleet.selector())
         if ("RayCluster", self._fleet.name) not in kept:
             candidates += filter(None, [await self._api.get("RayCluster", self._fleet.name)])
         for body in candidates:

@@ -10,7 +10,7 @@ REVISION = REVISION_LABEL
 # A digest of what all nodes of one Ray cluster must share. Pods with an old one are replaced together.
 EPOCH = "rollfleet.dev/epoch"
 
-HEAD, ENGINE, GATEWAY = "head", "engine", "gateway"
+HEAD, ENGINE, GATEWAY, RECEIVER = "head", "engine", "gateway", "receiver"
 
 # On a RolloutCluster: "true" stops the operator from changing anything.
 PAUSED = "rollfleet.dev/paused"

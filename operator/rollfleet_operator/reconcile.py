@@ -154,7 +154,7 @@ class _Pass:
         ]
         outdated = retirement.of_another_epoch(self._fleet, self._pods)
         gateways = retirement.outdated_gateways(children.live["StatefulSet"], self._pods)
-        for pod in strays + outdated + gateways:
+        for pod in strays + outdated + gateways + retirement.outdated_receivers(self._fleet, self._pods):
             await self._api.delete("Pod", pod.body)
         if outdated:
             await self._reporter.event("Restarting", "Restarting the fleet: its image, head or token has changed.")

@@ -28,6 +28,6 @@ def test_a_mistake_ends_both_commands_with_its_message(tmp_path):
 
 def test_render_prints_the_objects_and_no_token():
     objects = {body["kind"]: body for body in yaml.safe_load_all(run("render", EXAMPLE).stdout)}
-    assert objects.keys() > {"RayCluster", "Deployment", "Service", "PersistentVolumeClaim"}
+    assert objects.keys() > {"RayCluster", "StatefulSet", "Service", "PersistentVolumeClaim"}
     assert objects["RayCluster"]["spec"]["workerGroupSpecs"][0]["replicas"] == 4
     assert objects["Secret"]["data"] == {}

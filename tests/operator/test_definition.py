@@ -37,6 +37,7 @@ MISTAKES = [
     (manifest(lora={"maxRank": 0}), "must be from 1 to 512"),
     (manifest(auxiliary=[JUDGE, JUDGE]), "each pool needs a name of its own"),
     (manifest(auxiliary=[JUDGE | {"name": "policy"}]), "the name policy belongs to the pool that is trained"),
+    (manifest(auxiliary=[JUDGE | {"name": "nccl"}]), "the name nccl belongs to the NCCL receiver"),
     (manifest(auxiliary=[JUDGE | {"name": "a;b"}]), "must be at most 20 lower-case letters"),
     (manifest(auxiliary=[JUDGE | {"hostsPerEngine": 2}]), "must be a multiple of hostsPerEngine"),
     (manifest(auxiliary=[JUDGE | {"name": f"p{n}"} for n in range(17)]), "Too many: 17: must have at most 16 items"),

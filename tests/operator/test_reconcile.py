@@ -90,6 +90,21 @@ def test_what_leaves_the_manifest_leaves_the_cluster(kubectl):
     assert [budget["metadata"]["name"] for budget in kubectl.items("pdb")] == ["fleet.policy"]
 
 
+def test_trainers_get_a_receiver_and_the_job_port_only_while_the_manifest_says_so(kubectl):
+    def policies():
+        return {body["metadata"]["name"]: body["spec"] for body in kubectl.items("networkpolicies")}
+
+    access = {"trainerPods": {"app": "trainer"}}
+    settle(kubectl, manifest(tensorParallelSize=4, nccl=access, colocate=access))
+    receiver = groups(kubectl)[1]["template"]
+    assert receiver["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "1"}
+    assert policies()["fleet.receiver"]["podSelector"]["matchLabels"].items() < receiver["metadata"]["labels"].items()
+    trainers = [{"podSelector": {"matchLabels": {"app": "trainer"}}}]
+    assert policies()["fleet.head"]["ingress"] == [{"from": trainers, "ports": [{"protocol": "TCP", "port": 8265}]}]
+    change(kubectl, nccl={"trainerPods": None}, colocate=None)
+    assert list(policies()) == ["fleet"]
+
+
 def test_suspend_and_resume(kubectl):
     settle(kubectl, manifest())
     for suspend, reason, gateways in ((True, "Suspended", 0), (False, "Starting", 1)):

@@ -104,3 +104,12 @@ def test_kuberay_is_never_left_to_pick_a_pod(wanted, states):
     group = size(fleet, pods, report(drained=[name for name, state in named.items() if state == "drained"]))
     assert {named[name] for name in group.workers_to_delete} <= {"drained", "terminating"}
     assert group.replicas == max(wanted, len(pods) - len(group.workers_to_delete))
+
+
+def test_the_receiver_is_no_engine_and_goes_only_when_its_own_settings_change():
+    fleet = fleet_of(replicas=0, nccl={})
+    pods = [pod(fleet, "r", "nccl")]
+    assert chosen(fleet, pods, report()) == []
+    assert retirement.outdated_receivers(fleet_of(nccl={}, engineArgs={"seed": 1}), pods) == []
+    assert retirement.outdated_receivers(fleet_of(nccl={}, gpuResourceName="amd.com/gpu"), pods) == pods
+    assert retirement.outdated_receivers(fleet_of(), pods) == pods

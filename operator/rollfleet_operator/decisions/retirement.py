@@ -108,6 +108,13 @@ def outdated_gateways(gateway_set: Object, pods: list[Pod]) -> list[Pod]:
     return [pod for pod in gateways if pod.label("controller-revision-hash") != status["updateRevision"]]
 
 
+def outdated_receivers(fleet: Fleet, pods: list[Pod]) -> list[Pod]:
+    """An NCCL receiver holds no samples, so there is nothing to drain."""
+    revision = fleet.receiver and fleet.revision(fleet.receiver)
+    receivers = [pod for pod in pods if pod.role == labels.RECEIVER and not pod.deadline]
+    return [pod for pod in receivers if pod.label(labels.REVISION) != revision]
+
+
 def stranded(pods: list[Pod], now: datetime) -> list[Pod]:
     """Terminating pods whose kubelet will never confirm it. Until they are gone, KubeRay heals nothing in the group."""
 

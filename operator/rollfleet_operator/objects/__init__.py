@@ -6,7 +6,7 @@ from rollfleet_operator.objects.claims import claims
 from rollfleet_operator.objects.configuration import config_map
 from rollfleet_operator.objects.fleet import Defaults, Fleet, Object
 from rollfleet_operator.objects.gateway import gateway_set
-from rollfleet_operator.objects.network import network_policy, service
+from rollfleet_operator.objects.network import network_policy, service, trainer_policies
 from rollfleet_operator.objects.ray_cluster import ray_cluster
 from rollfleet_operator.objects.tokens import token_secret
 
@@ -17,6 +17,7 @@ def build_objects(fleet: Fleet) -> list[Object]:
     """All but the token Secret, which is made once. Each object comes before those that use it."""
     return [
         network_policy(fleet),
+        *trainer_policies(fleet),
         config_map(fleet),
         *claims(fleet),
         # Kueue would undo `suspend`, and gives the quota back only when the RayCluster is gone.

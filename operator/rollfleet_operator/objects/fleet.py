@@ -14,6 +14,7 @@ from typing import Any
 
 from rollfleet.manifest import POLICY, PoolSpec, RolloutCluster, RolloutClusterSpec
 from rollfleet.manifest.pods import as_written
+from rollfleet.manifest.pools import NCCL
 from rollfleet_operator import labels
 
 Object = dict[str, Any]
@@ -97,13 +98,21 @@ class Fleet:
 
     @cached_property
     def epoch(self) -> str:
-        return digest(self.image(self.pools[0]), as_written(self.spec.head), self.token_fingerprint)
+        head = as_written(self.spec.head) | ({"jobs": True} if self.spec.colocate else {})
+        return digest(self.image(self.pools[0]), head, self.token_fingerprint)
 
     @cached_property
     def revisions(self) -> dict[str, str]:
-        return {pool.name: self._revision(pool) for pool in self.pools}
+        return {pool.name: self.revision(pool) for pool in self.pools}
 
-    def _revision(self, pool: PoolSpec) -> str:
+    @cached_property
+    def receiver(self) -> PoolSpec | None:
+        """The NCCL receiver's pod is made like that of a one-rank engine, placed as the policy's are."""
+        policy = self.pools[0]
+        placement = {name: getattr(policy, name) for name in ("device", "gpu_resource_name", "pod_template")}
+        return PoolSpec(name=NCCL, model=policy.model, **placement) if self.spec.nccl else None
+
+    def revision(self, pool: PoolSpec) -> str:
         shared = {"env", "volumes", "volume_mounts", "hub_token_secret", "image_pull_secrets"}
         trained = [as_written(self.spec.lora), bool(self.spec.lora), self.spec.rollout.on_weight_update]
         return digest(

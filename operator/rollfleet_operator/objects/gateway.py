@@ -54,7 +54,7 @@ def start_settings(fleet: Fleet) -> str:
         include={"model", "lora", "rollout", "weight_store", "shared_paths", "sleep_mode"}, exclude_defaults=True
     )
     arguments = [spec.engine_args.get(name) for name in (*WEIGHT_ARGUMENTS, "load_format")]
-    return digest(fixed, arguments, fleet.epoch)
+    return digest(fixed, arguments, bool(spec.nccl), fleet.epoch)
 
 
 def _template(fleet: Fleet) -> Object:

@@ -9,7 +9,7 @@ import json
 from rollfleet.manifest import PoolSpec
 from rollfleet.wire.status import POD_LABEL, REPLICA_LABEL
 from rollfleet_operator import labels
-from rollfleet_operator.labels import ENGINE, HEAD
+from rollfleet_operator.labels import ENGINE, HEAD, RECEIVER
 from rollfleet_operator.objects.configuration import RAY_BOOTSTRAP
 from rollfleet_operator.objects.fleet import Fleet, GroupSize, Object, group_name
 from rollfleet_operator.objects.pods import (
@@ -43,7 +43,7 @@ def ray_cluster(fleet: Fleet) -> Object:
         "rayVersion": _RAY_VERSION,
         "authOptions": {"mode": "token", "secretName": fleet.secret_name},
         "headGroupSpec": _head_group(fleet),
-        "workerGroupSpecs": [_worker_group(fleet, pool) for pool in fleet.pools],
+        "workerGroupSpecs": [_worker_group(fleet, pool) for pool in [*fleet.pools, fleet.receiver] if pool],
     }
     if not fleet.queued:
         spec["suspend"] = fleet.spec.suspend
@@ -55,6 +55,8 @@ def ray_cluster(fleet: Fleet) -> Object:
 
 def _head_group(fleet: Fleet) -> Object:
     head = fleet.spec.head
+    # Ray's job API is part of its dashboard.
+    takes_jobs = "true" if fleet.spec.colocate else "false"
     layers = [
         layer(HEAD, {"terminationGracePeriodSeconds": 5}, env=[NO_GPUS], **_PROBES),
         shared_memory(HEAD, "1Gi"),
@@ -64,7 +66,7 @@ def _head_group(fleet: Fleet) -> Object:
         ),
     ]
     return {
-        "rayStartParams": _RAY_START | {"num-cpus": "0", "num-gpus": "0", "include-dashboard": "false"},
+        "rayStartParams": _RAY_START | {"num-cpus": "0", "num-gpus": "0", "include-dashboard": takes_jobs},
         "template": pod_template(
             fleet,
             HEAD,
@@ -104,12 +106,15 @@ def _node_labels(pool: PoolSpec, own_labels: dict[str, str]) -> list[Object]:
 
 
 def _engine_template(fleet: Fleet, pool: PoolSpec, gpus: int) -> Object:
-    own_labels = {labels.POOL: pool.name, labels.REVISION: fleet.revisions[pool.name]}
+    own_labels = {labels.POOL: pool.name, labels.REVISION: fleet.revision(pool)}
     env = [*_node_labels(pool, own_labels), {"name": "ROLLFLEET_URL", "value": fleet.url}]
+    if pool is fleet.receiver:
+        own_labels = own_labels | {labels.ROLE: RECEIVER}
     pod = {"terminationGracePeriodSeconds": _DRAIN_SECONDS, "readinessGates": [{"conditionType": labels.SERVING}]}
     drain = {"preStop": {"exec": {"command": ["python", "-m", "rollfleet_operator.pod_drain"]}}}
     layers = [
-        layer(ENGINE, pod, env=env, lifecycle=drain, **_PROBES),
+        layer(ENGINE, env=env, **_PROBES),
+        {} if pool is fleet.receiver else layer(ENGINE, pod, lifecycle=drain),
         _gpus(pool.gpu_resource_name or "nvidia.com/gpu", gpus) if gpus else layer(ENGINE, env=[NO_GPUS]),
         shared_memory(ENGINE, pool.shared_memory or f"{_SHARED_MEMORY_GIB_PER_RANK * pool.ranks_per_host}Gi"),
         *model_access(fleet, ENGINE),
