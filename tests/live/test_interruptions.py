@@ -18,8 +18,9 @@ from tests.support.reference import worst_error
 TOLERANCE = 0.08
 PROMPT = [5, 80, 300, 17]
 LONG = {"n": 4, "max_tokens": 400, "ignore_eos": True}
-# At this temperature the seed alone picks the tokens, whatever the weights and the rounding.
-SEEDED = LONG | {"seed": 7, "temperature": 1e4, "allowed_token_ids": [10, 11]}
+# Published models give these two the same logit, so the seed alone picks between them, whatever the version.
+TWINS = [10, 11]
+SEEDED = LONG | {"seed": 7, "allowed_token_ids": TWINS}
 
 
 class Trainer:
@@ -28,7 +29,10 @@ class Trainer:
     def __init__(self, client):
         self.client = client
         self._both = [build_model("dense", seed) for seed in (0, 1)]
-        self.models = {0: self._both[0]}
+        for model in self._both:
+            model.lm_head.weight.data[TWINS] = 0
+        self.models = {0: build_model("dense")}
+        self.publish()
 
     def publish(self):
         model = self._both[len(self.models) % 2]

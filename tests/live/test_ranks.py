@@ -53,7 +53,7 @@ def test_the_loss_of_one_rank_is_found_and_leaves_no_shared_memory(fleet, number
     assert worst_error(MODELS, PROMPT, sample) < 0.08
     assert fleet.status().engines[0].restarts == engine.restarts + 1
     assert mapped
-    assert [path for path in mapped if Path(path).exists()] == []
+    assert [path for path in mapped if Path(path.removesuffix(" (deleted)")).exists()] == []
 
 
 def test_an_engine_that_cannot_start_says_why(fleet, spec, tmp_path):

@@ -40,7 +40,7 @@ def fleet(models, tmp_path_factory):
     folder = models[0]
     spec = {
         "model": folder / "policy",
-        "engineArgs": {"max-model-len": 1024, "max_num_seqs": MAX_NUM_SEQS},
+        "engineArgs": {"max-model-len": 1024, "max_num_seqs": MAX_NUM_SEQS, "max_num_batched_tokens": 256},
         "auxiliary": [{"name": name, "model": folder / name} for name in ("reward", "judge")],
     }
     # What Kubernetes injects when a Service is named vllm.
@@ -102,6 +102,12 @@ def test_the_end_of_sequence_token_ends_a_sample_and_is_kept(client):
 def test_a_sample_ends_where_the_model_does(client):
     (sample,) = client.generate([[7] * 1020], max_tokens=100, ignore_eos=True).samples
     assert (sample.finish_reason, len(sample.token_ids)) == ("length", 4)
+
+
+def test_a_seed_gives_the_same_draws_however_many_steps_the_prefill_takes(client):
+    seeded = {"seed": 3, "temperature": 2, "allowed_token_ids": [10, 11], "max_tokens": 16}
+    in_four_steps, from_the_cache = (client.generate([[9] * 900], **seeded).samples[0] for _ in range(2))
+    assert in_four_steps.token_ids == from_the_cache.token_ids
 
 
 def test_top_logprobs(client, policy):

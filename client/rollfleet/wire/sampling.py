@@ -26,7 +26,7 @@ class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     n: Annotated[int, Meta(ge=1, le=MAX_SAMPLES_PER_GROUP)] = 1
     max_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     min_tokens: _Count = 0
-    temperature: Annotated[float, Meta(ge=0, le=1e4)] = 1.0
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0

@@ -12,7 +12,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from rollfleet_runtime.engine.config import build_config
-from rollfleet_runtime.engine.processes import ranks_under, read_activity, track_native_shared_memory, until_one_ends
+from rollfleet_runtime.engine.processes import ranks_under, read_activity, unlink_native_shared_memory, until_one_ends
 from rollfleet_runtime.engine.prompts import Prompts
 from rollfleet_runtime.engine.requests import RequestMaker
 from rollfleet_runtime.engine.sampler import Sampler
@@ -85,7 +85,7 @@ class Engine:
                 await self._sampler.absorb(step)
 
     async def _watch_ranks(self) -> None:
-        track_native_shared_memory()
+        unlink_native_shared_memory()
         await until_one_ends(ranks_under(self.llm.engine_core.resources.engine_manager.processes[0].pid))
         raise EngineDeadError
 

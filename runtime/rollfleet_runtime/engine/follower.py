@@ -10,7 +10,7 @@ from rollfleet_runtime.engine.config import build_config
 from rollfleet_runtime.engine.forking import ForkedProcess
 from rollfleet_runtime.engine.processes import (
     ranks_under,
-    track_native_shared_memory,
+    unlink_native_shared_memory,
     until_one_ends,
     watch_for_stopped,
 )
@@ -24,7 +24,7 @@ class Follower:
 
     async def watch(self) -> None:
         """Ends only by raising."""
-        track_native_shared_memory()
+        unlink_native_shared_memory()
         await watch_for_stopped(asyncio.create_task(until_one_ends(ranks_under(self._process.pid or 0))))
         raise UnavailableError("a rank on another of its hosts has ended")
 

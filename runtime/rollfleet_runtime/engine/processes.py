@@ -18,7 +18,7 @@ from rollfleet.errors import UnavailableError
 STOPPED_S = 5
 _EXIT_S = 25.0
 _RANK_POLL_S = 0.2
-_NATIVE_SHARED_MEMORY = re.compile(r"/dev/shm(/(?:vllm_dist_|nccl-)\S+)$", re.MULTILINE)
+_NATIVE_SHARED_MEMORY = re.compile(r"/dev/shm/vllm_dist_\S+$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -90,12 +90,12 @@ async def until_one_ends(ranks: list[psutil.Process]) -> None:
             await asyncio.sleep(_RANK_POLL_S)
 
 
-def track_native_shared_memory() -> None:
-    """Have the resource tracker also remove what the ranks' collectives have made outside Python."""
+def unlink_native_shared_memory() -> None:
+    """The resource tracker does not know the files of vLLM's CPU collectives. Once mapped, they need no name."""
     for process in psutil.Process().children(recursive=True):
         with suppress(OSError):
             for name in set(_NATIVE_SHARED_MEMORY.findall(Path(f"/proc/{process.pid}/maps").read_text())):
-                resource_tracker.register(name, "shared_memory")
+                Path(name).unlink(missing_ok=True)
 
 
 async def watch_for_stopped(work: asyncio.Future[Any]) -> None:
