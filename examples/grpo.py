@@ -45,6 +45,14 @@ def backward(model: torch.nn.Module, batch: Batch, advantages: torch.Tensor) -> 
         (-(objective + ENTROPY_BONUS * entropy).sum() / batch.mask.sum()).backward()
 
 
+def publish_and_wake(fleet: Client, model: torch.nn.Module) -> int:
+    torch.cuda.empty_cache()
+    fleet.wake_up(["weights"])
+    version = fleet.publish(model, same_host=True)
+    fleet.wake_up(["kv_cache"])
+    return version
+
+
 def train(
     model_name: str,
     steps: int = 20,
@@ -53,8 +61,12 @@ def train(
     max_tokens: int = 16,
     learning_rate: float = 2e-5,
     seed: int = 0,
+    take_turns: bool = False,
 ) -> list[float]:
-    """Trains the model that the fleet serves, and returns each step's mean reward."""
+    """Trains the model that the fleet serves, and returns each step's mean reward.
+
+    With `take_turns`, the engines sleep while it trains, so that the two can share a GPU.
+    """
     device = "cuda" if torch.cuda.is_available() else "cpu"
     # The weights stay in float32, where small steps add up. `publish` casts a copy to the served dtype.
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32).to(device)
@@ -64,11 +76,13 @@ def train(
     history, began = [], time.monotonic()
 
     with Client() as fleet:
-        fleet.publish(model)  # An earlier run may have left other weights there.
+        fleet.publish(model, same_host=take_turns)  # An earlier run may have left other weights there.
         for step in range(1, steps + 1):
             starts = [chooser.randrange(10) for _ in range(prompts)]
             chats = [[{"role": "user", "content": f"Count up from {start}"}] for start in starts]
             groups = fleet.generate(chats, n=group_size, max_tokens=max_tokens, temperature=1.0)
+            if take_turns:
+                fleet.sleep()
 
             texts = [tokenizer.batch_decode([s.token_ids for s in g.samples], skip_special_tokens=True) for g in groups]
             rewards = torch.tensor([[reward(start, t) for t in ts] for start, ts in zip(starts, texts, strict=True)])
@@ -78,7 +92,7 @@ def train(
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            version = fleet.publish(model)
+            version = publish_and_wake(fleet, model) if take_turns else fleet.publish(model)
 
             history.append(rewards.mean().item())
             print(

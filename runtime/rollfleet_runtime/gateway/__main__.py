@@ -25,6 +25,7 @@ from rollfleet_runtime.gateway.app import build_app, spec_of
 from rollfleet_runtime.gateway.backlog import Backlog
 from rollfleet_runtime.gateway.weight_routes import weight_routes
 from rollfleet_runtime.handover.routes import handover_routes
+from rollfleet_runtime.nccl.routes import Broadcasts
 from rollfleet_runtime.sleep.pools import Sleep
 from rollfleet_runtime.sleep.routes import sleep_routes
 from rollfleet_runtime.weights.service import WeightService
@@ -58,10 +59,12 @@ async def serve(options: argparse.Namespace, token: str) -> None:
         await fleet.adopt()
         stop = _stop_request(options.attached)
         cleanup.push_async_callback(lambda: fleet.close(stop_engines=stop.done() and stop.result()))
-        compat = Compat(fleet, backlog := Backlog(), spec, options.state_dir, options.url, token)
+        broadcasts = Broadcasts(spec.nccl is not None, options.url, token)
+        receive = broadcasts.receive if spec.nccl else None
+        compat = Compat(fleet, backlog := Backlog(), spec, options.state_dir, options.url, token, receive)
         cleanup.push_async_callback(compat.close)
         routes = [*weight_routes(weights), *handover_routes(options.url, token), *compat.routes()]
-        routes += sleep_routes(sleep, spec.sleep_mode)
+        routes += [*sleep_routes(sleep, spec.sleep_mode), *broadcasts.routes()]
         app = build_app(fleet, token, routes, backlog)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
         await runner.setup()

@@ -50,6 +50,9 @@ def run_fleet(spec: RolloutClusterSpec, port: int, state_dir: Path, standby: boo
         stop = _stop_on_signals()
         address = cleanup.enter_context(embedded_ray())
         _stop_on_signals(stop)  # Ray has replaced the handler of SIGTERM.
+        if spec.colocate:
+            _write_private(state_dir / "ray.env", _ray_access(address))
+            cleanup.callback((state_dir / "ray.env").unlink, missing_ok=True)
         command = [sys.executable, "-m", "rollfleet_runtime.gateway", "--attached", f"--url={url}"]
         command += [f"--wanted={state_dir / 'wanted.json'}", f"--state-dir={state_dir}", f"--ray-address={address}"]
         environment = {**os.environ, "ROLLFLEET_TOKEN": token} | ({} if standby else {"ROLLFLEET_STANDBY": "0"})
@@ -85,6 +88,13 @@ def _stop_on_signals(stop: threading.Event | None = None) -> threading.Event:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: event.set())
     return event
+
+
+def _ray_access(address: str) -> str:
+    """What a colocated trainer needs to join the embedded Ray, as lines for a shell."""
+    shared = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED")
+    settings = {"RAY_ADDRESS": address} | {name: os.environ[name] for name in shared}
+    return "\n".join(f"export {name}={shlex.quote(value)}" for name, value in settings.items())
 
 
 def _write_private(path: Path, text: str) -> None:
