@@ -12,6 +12,7 @@ from rollfleet.errors import UnavailableError
 from rollfleet.wire.failure import Failure
 from rollfleet.wire.samples import Chat, Text
 from rollfleet_runtime.engine import forking
+from rollfleet_runtime.engine.causes import root_cause
 from rollfleet_runtime.engine.environment import prepare_environment
 from rollfleet_runtime.engine.processes import ProcessGroup, kill_group, lead_group, watch_for_stopped
 from rollfleet_runtime.link.settings import EngineInfo, EngineSettings, Rendezvous
@@ -86,7 +87,7 @@ class EngineActor:
         from rollfleet_runtime.engine.engine import Engine
         from rollfleet_runtime.engine.follower import Follower
 
-        with forking.root_cause():
+        with root_cause():
             if host_index:
                 self._follower = await asyncio.to_thread(Follower, settings, meeting, host_index)
                 return None

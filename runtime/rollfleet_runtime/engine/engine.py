@@ -11,6 +11,7 @@ from typing import Any, Self
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from rollfleet_runtime.engine.causes import logged_errors
 from rollfleet_runtime.engine.config import build_config
 from rollfleet_runtime.engine.processes import ranks_under, read_activity, unlink_native_shared_memory, until_one_ends
 from rollfleet_runtime.engine.prompts import Prompts
@@ -117,7 +118,7 @@ class Engine:
         try:
             await work
         except EngineDeadError:
-            self._break(_DEAD)
+            self._break(". Its last error: ".join([_DEAD, *logged_errors()[-1:]]))
         except Exception as error:
             log.exception("The engine failed")
             self._break(f"{type(error).__name__}: {error}")

@@ -5,23 +5,16 @@ forking it is safe, as is forking ranks from the core: that is vLLM's default ou
 """
 
 import importlib
-import logging
 import multiprocessing
 import os
 import signal
-import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from multiprocessing import forkserver
 from multiprocessing.context import BaseContext, ForkServerContext, ForkServerProcess
-from pathlib import Path
-from typing import Any
 
-from rollfleet.errors import UnavailableError
+from rollfleet_runtime.engine.causes import record_errors
 from rollfleet_runtime.link.settings import Device
 
-_ERRORS_FILE = "ROLLFLEET_START_ERRORS"
 _PRELOADED = ["ray", "vllm.v1.engine.async_llm", "vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor", __name__]
 # A GPU worker's imports may initialise CUDA, which does not survive a fork.
 _PRELOADED_ON_CPU = ["vllm.v1.worker.cpu_worker", "vllm.v1.worker.cpu_model_runner"]
@@ -38,7 +31,7 @@ class ForkedProcess(ForkServerProcess):
         os.environ.clear()
         os.environ.update(self._environment)
         _give_vllm("vllm.v1.executor.multiproc_executor", multiprocessing.get_context("fork"))
-        _record_errors()
+        record_errors()
         threading.Thread(target=_end_with_actor, daemon=True).start()
         super().run()
 
@@ -62,17 +55,6 @@ def use_server() -> None:
     probe.join()
 
 
-@contextmanager
-def root_cause() -> Iterator[None]:
-    """vLLM reports a failed start as "see root cause above". Raise the first error that its processes logged."""
-    with tempfile.NamedTemporaryFile("r", prefix="rollfleet-errors-") as errors:
-        os.environ[_ERRORS_FILE] = errors.name
-        try:
-            yield
-        except Exception as error:
-            raise UnavailableError(errors.readline().strip() or _summary(error)) from None
-
-
 def _end_with_actor() -> None:
     """Ray ends a dead actor's process group, but not if Ray has died too."""
     if actor := multiprocessing.parent_process():
@@ -82,21 +64,3 @@ def _end_with_actor() -> None:
 
 def _give_vllm(module: str, context: BaseContext) -> None:
     vars(importlib.import_module(module))["get_mp_context"] = lambda: context
-
-
-def _record_errors() -> None:
-    make_record = logging.getLogRecordFactory()
-    errors = Path(os.environ.get(_ERRORS_FILE, ""))
-
-    def record_and_note(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = make_record(*args, **kwargs)
-        if record.levelno >= logging.ERROR and record.exc_info and record.exc_info[1] and errors.is_file():
-            with errors.open("a") as file:
-                print(_summary(record.exc_info[1]), file=file)
-        return record
-
-    logging.setLogRecordFactory(record_and_note)
-
-
-def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:1000]
