@@ -8,10 +8,11 @@ from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from rollfleet_runtime.engine.cpu_seeds import SeedsSurvivePrefill
 from rollfleet_runtime.engine.weights.rank import RankWeights
 
 
-class CpuWorker(CPUWorker):  # type: ignore[misc]
+class CpuWorker(SeedsSurvivePrefill, CPUWorker):  # type: ignore[misc]
     def compile_or_warm_up_model(self) -> Any:
         runner = self.model_runner
         # vLLM makes these in a warm-up run, which an eager CPU engine skips.
