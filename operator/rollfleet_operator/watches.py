@@ -10,7 +10,7 @@ import kopf
 
 from rollfleet.manifest.cluster import KIND
 from rollfleet_operator import labels
-from rollfleet_operator.api import RESOURCES, version_of
+from rollfleet_operator.api import MANAGER, RESOURCES, version_of
 from rollfleet_operator.workers import Workers
 
 # Secrets are left out, so that the operator needs no right to list them.
@@ -44,6 +44,13 @@ async def watch(namespaces: list[str], workers: Workers) -> None:
         kopf.on.event(*selector, id=kind, registry=registry)(on_event)
         if kind != KIND:
             settings.watching.label_selectors[selector] = labels.FLEET
+    # Kopf would look up the user's name for this, and a pod's user need not have one.
+    identity: Any = MANAGER
     await kopf.operator(
-        registry=registry, settings=settings, standalone=True, clusterwide=not namespaces, namespaces=namespaces
+        identity=identity,
+        registry=registry,
+        settings=settings,
+        standalone=True,
+        clusterwide=not namespaces,
+        namespaces=namespaces,
     )

@@ -78,13 +78,13 @@ def head_container(**fields):
             {"head": {"resources": {"requests": {"memory": "40Mi"}, "limits": {"memory": "40Mi"}}}},
             "head",
         ),
-        ("BadModel", {"model": "/model/absent"}, "/model/absent"),
+        ("BadModel", {"model": "/model/absent", "replicas": 1}, "/model/absent"),
         ("ContainerNotCreated", {"hubTokenSecret": {"name": "absent"}, "head": NO_HEAD}, "absent"),
         ("PodsRefused", {"head": head_container(securityContext={"runAsUser": 0})}, "PodSecurity"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_stuck_fleet_names_the_cause_in_a_condition_and_an_event(new_fleet, reason, spec, words):
-    fleet = new_fleet(replicas=0, **spec)
+    fleet = new_fleet(**{"replicas": 0} | spec)
     assert words in fleet.wait_for(reason)["message"]
     assert eventually(lambda: fleet.kubectl.items("events", f"--field-selector=type=Warning,reason={reason}"))

@@ -25,6 +25,7 @@ def status(fleet, pods, answer, previous=None, now=NOW):
 
 def crashed(restarts, state=None, **ended):
     container = {"name": "engine", "ready": False, "restartCount": restarts, "state": state or {}}
+    container["resources"] = {"limits": {"memory": "1Gi"}}
     return {"containerStatuses": [container | {"lastState": {"terminated": {"exitCode": 1} | ended}}]}
 
 
@@ -79,6 +80,7 @@ def test_the_version_is_unset_until_the_fleet_serves_and_outlasts_the_gateway():
         (crashed(1, reason="OOMKilled"), "OutOfMemory"),
         (crashed(2, message="Traceback\nOSError: no config.json\n"), "BadModel"),
         (crashed(2), "ContainerFailing"),
+        (crashed(2, exitCode=137), "OutOfMemory"),
         (crashed(1), None),
         (crashed(2, startedAt=LONG_AGO, finishedAt=EARLIER), None),
         (

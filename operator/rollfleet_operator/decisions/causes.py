@@ -14,6 +14,7 @@ _CREATE_FAILURES = {"CreateContainerConfigError", "CreateContainerError", "RunCo
 _KUBERAY_PATIENCE = timedelta(seconds=30)
 # A container that ran for longer was restarted by something else, such as the loss of the head.
 _SHORT_LIFE = timedelta(minutes=5)
+_KILLED = 137
 # The first that matches an error's text names it.
 _FAILURES = {
     "OutOfMemory": r"out of memory|OutOfMemory|(free|available|no available) (kv cache )?memory|OOMKilled",
@@ -91,6 +92,9 @@ def _container_causes(pod: Pod, container: Object) -> Iterator[Cause]:
     if ended.get("reason") == "OOMKilled":
         yield Cause("OutOfMemory", f"{subject} ran out of memory. Raise its memory limit.")
     elif container["restartCount"] > 1 and (waiting or _lifetime(ended) < _SHORT_LIFE):
+        # Not every container runtime reports the kernel's kill as OOMKilled.
+        if ended["exitCode"] == _KILLED and (limit := container.get("resources", {}).get("limits", {}).get("memory")):
+            yield Cause("OutOfMemory", f"{subject} keeps being killed, most likely at its memory limit of {limit}.")
         lines = ended.get("message", "").strip().splitlines() or [f"exit code {ended['exitCode']}"]
         yield failure(lines[-1], f"{subject} keeps failing", "ContainerFailing")
 
