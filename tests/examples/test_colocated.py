@@ -15,7 +15,7 @@ from examples.demo.tiny_model import save_tiny_model
 from tests.support.fleets import running_fleet
 
 ON_GPU = torch.cuda.is_available()
-STEPS = 80 if ON_GPU else 3
+STEPS, PROMPTS = (65, 16) if ON_GPU else (3, 2)
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +32,11 @@ def test_the_example_takes_turns_with_an_engine(fleet):
     access = fleet.state_dir / "ray.env"
     assert access.stat().st_mode & 0o777 == 0o600
     example = [sys.executable, "-m", "examples.colocated", fleet.state_dir.parent / "model", f"--steps={STEPS}"]
+    example += [f"--prompts={PROMPTS}", "--group-size=32", "--learning-rate=3e-3"]
     log = fleet.state_dir.parent / "trainer.log"
     with log.open("w") as output:
         run = subprocess.run(
-            ["bash", "-c", '. "$0" && exec "$@"', access, *example, "--learning-rate=3e-3"],
+            ["bash", "-c", '. "$0" && exec "$@"', access, *example],
             cwd=Path(__file__).parents[2],
             env=os.environ | {"ROLLFLEET_URL": fleet.url, "ROLLFLEET_TOKEN": fleet.token, "PYTHONUNBUFFERED": "1"},
             stdout=output,

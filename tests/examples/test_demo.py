@@ -17,7 +17,7 @@ def test_the_reward_is_for_counting_from_the_start():
 
 def test_the_demo_learns_and_leaves_nothing_running(tmp_path):
     demo = subprocess.run(
-        [sys.executable, "-m", "examples.demo", "--steps", "120"],
+        [sys.executable, "-m", "examples.demo", "--steps", "150"],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"STARTED_BY": str(tmp_path)},
         capture_output=True,
