@@ -8,6 +8,7 @@ import asyncio
 import secrets
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,7 +116,9 @@ class Channel:
                     self._receive(_REPLIES.decode(message.data))
             finally:
                 sender.cancel()
-                await asyncio.gather(sender, asyncio.wait_for(socket.close(), _CLOSE_S), return_exceptions=True)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_CLOSE_S):
+                        await socket.close()
         except aiohttp.WSServerHandshakeError as error:
             raise error_from_reply(error.status, f"{transport.url} opened no WebSocket".encode()) from None
         except (*CONNECTION_ERRORS, aiohttp.ClientResponseError, TimeoutError) as error:
@@ -130,7 +133,10 @@ class Channel:
                 while self._unsent and len(batch) < _BATCH_ASKS and size < _BATCH_BYTES:
                     batch.append(msgspec.Raw(self._unsent.popleft().encoded))
                     size += len(batch[-1])
-                await socket.send_bytes(msgspec.msgpack.encode({"asks": batch}))
+                try:
+                    await socket.send_bytes(msgspec.msgpack.encode({"asks": batch}))
+                except CONNECTION_ERRORS:
+                    return  # The receiver finds that out too, and reconnects.
             self._has_unsent.clear()
             await self._has_unsent.wait()
 
