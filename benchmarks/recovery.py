@@ -76,6 +76,7 @@ def count_false_alarms(fleet, hogs, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--faults", nargs="*", choices=FAULTS, default=list(FAULTS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--hogs", type=int, default=16 * os.cpu_count())
     parser.add_argument("--load-seconds", type=float, default=40)
@@ -83,8 +84,8 @@ def main():
     with tempfile.TemporaryDirectory(prefix="recovery-") as name:
         model = tiny_checkpoint(Path(name, "model"), max_position_embeddings=LONGEST)
         with running_fleet(name, {"model": model, "replicas": 2, "device": "cpu"}, standby=True) as fleet:
-            for title, fault in FAULTS.items() if options.repeats else ():
-                times = [time_move(fleet, *fault) for _ in range(options.repeats)]
+            for title in options.faults:
+                times = [time_move(fleet, *FAULTS[title]) for _ in range(options.repeats)]
                 print(f"{title}: samples elsewhere in {median(times):.2f} s, at most {max(times):.2f} s", flush=True)
             if options.hogs:
                 count_false_alarms(fleet, options.hogs, options.load_seconds)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 DRAIN_S = 300.0
 MAX_BACKOFF_S = 60.0
 # An engine that served this long was not in a crash loop.
-STABLE_S = 30.0
+STABLE_S = 10.0
 
 
 @dataclass(frozen=True)
