@@ -18,7 +18,7 @@ RUN /opt/uv/bin/uv pip install --requirements pyproject.toml --extra cpu \
     --constraints requirements/dev.txt --overrides requirements/cpu-overrides.txt
 
 FROM system AS gpu
-ARG VLLM_VERSION=0.32.0
+ARG VLLM_VERSION=0.36.0
 RUN /opt/uv/bin/uv pip install --requirements pyproject.toml --extra gpu \
     "vllm==${VLLM_VERSION}" "$(grep '^ray==' requirements/dev.txt)"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
