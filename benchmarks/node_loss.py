@@ -10,14 +10,24 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.e2e.deployment import installed
+from tests.e2e.deployment import HOSTNAME, installed
 from tests.e2e.fleets import PATIENCE, LiveFleet
 from tests.operator.kubectl import eventually
+
+_SPREAD = {
+    "topologyKey": HOSTNAME,
+    "maxSkew": 1,
+    "whenUnsatisfiable": "DoNotSchedule",
+    "nodeTaintsPolicy": "Honor",
+    "labelSelector": {"matchLabels": {"rollfleet.dev/role": "engine"}},
+}
+ONE_ON_EACH_NODE = {"spec": {"topologySpreadConstraints": [_SPREAD]}}
 
 
 def lose_a_node(fleet, client):
     pod, node = fleet.engine_on_a_spare_node()
-    before = fleet.pods().keys()
+    before = fleet.pods()
+    assert len({found["spec"]["nodeName"] for found in before.values()}) == 2, "one engine must survive"
 
     def samples_there():
         return sum(engine.samples for engine in client.status().engines if pod in engine.pods)
@@ -55,7 +65,7 @@ def lose_a_node(fleet, client):
 
 def main():
     with tempfile.TemporaryDirectory() as folder, installed(Path(folder)) as installation:
-        fleet = LiveFleet(installation, "node-loss", replicas=2)
+        fleet = LiveFleet(installation, "node-loss", replicas=2, podTemplate=ONE_ON_EACH_NODE)
         fleet.wait_ready()
         fleet.publish()
         with fleet.client() as client:

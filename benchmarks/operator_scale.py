@@ -70,6 +70,8 @@ def main():
             print(f"apply to RayCluster: median {statistics.median(times):.2f} s, worst of 10 {max(times):.2f} s")
             seconds = converge(plane.kubectl.new_namespace("many"), manifests)
             print(f"{options.fleets} fleets converge: {seconds:.1f} s")
+            # With no KubeRay here, each fleet says so after 30 s, and only then has nothing more to report.
+            eventually(lambda: "Starting" not in plane.kubectl("get", "rfc", "--all-namespaces"), 120, pause=2)
             time.sleep(2)
             print(f"settled: {quiet_spell(plane, process, options.quiet_seconds)}")
             print(f"operator's peak memory: {megabytes(process):.0f} MB")
