@@ -17,7 +17,6 @@ def reference_logprobs(model, prompt_ids, token_ids, temperature=1.0):
 
 def worst_error(models, prompt_ids, sample):
     """The largest gap between a token's logprob and that of `models[version]`, for the version on its label."""
-    expected = {
-        version: reference_logprobs(models[version], prompt_ids, sample.token_ids) for version in {*sample.versions}
-    }
-    return max(abs(sample.logprobs[at] - expected[version][at]) for at, version in enumerate(sample.versions))
+    distinct = {models[version] for version in sample.versions}
+    expected = {model: reference_logprobs(model, prompt_ids, sample.token_ids) for model in distinct}
+    return max(abs(sample.logprobs[at] - expected[models[version]][at]) for at, version in enumerate(sample.versions))
