@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import socket
 import uuid
 from contextlib import suppress
@@ -22,6 +23,8 @@ from rollfleet.wire.status import POOL_LABEL
 from rollfleet_runtime.gateway.bodies import json_reply, read_json
 from rollfleet_runtime.nccl.messages import Finish, Init, UpdateInfo
 from rollfleet_runtime.nccl.receiver import Receiver
+
+log = logging.getLogger(__name__)
 
 _NAME = "nccl-receiver-"
 _PATIENCE_S = 2 * DEFAULT_TIMEOUT_S
@@ -84,6 +87,8 @@ class Broadcasts:
             return await asyncio.wait_for(getattr(receivers[0], method).remote(*args), _PATIENCE_S)
         except (RayError, TimeoutError) as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
+            # A trainer that is waiting in its own end of the group never reads the reply.
+            log.warning("The NCCL receiver failed in `%s`: %r", method, cause)
             if method != "join" and isinstance(cause, RollfleetError):
                 raise (cause if cause.status == WeightsError.status else WeightsError(str(cause))) from None
             # Nobody knows how much of a broadcast was received, so the group cannot be used again.
