@@ -23,12 +23,12 @@ _PAUSED = "the policy was paused by POST /pause, and waits for POST /resume"
 _POLL_S = 0.02
 
 
-class _Pause(Query):
+class PauseQuery(Query):
     mode: Literal["abort", "wait", "keep"] = "abort"
     clear_cache: bool = True
 
 
-class _Reset(Query):
+class ResetQuery(Query):
     reset_running_requests: bool = False
     reset_external: bool = False
 
@@ -51,7 +51,7 @@ class ControlRoutes:
         ]
 
     async def _pause(self, request: web.Request) -> web.Response:
-        asked = await read_query(request, _Pause)
+        asked = await read_query(request, PauseQuery)
         async with self._order:
             self._router.hold(_PAUSED)
         if asked.mode == "abort":
@@ -88,7 +88,7 @@ class ControlRoutes:
         return json_reply({"is_paused": _PAUSED in self._router.holds})
 
     async def _reset_prefix_cache(self, request: web.Request) -> web.Response:
-        asked = await read_query(request, _Reset)
+        asked = await read_query(request, ResetQuery)
         arguments = (asked.reset_running_requests, asked.reset_external)
         answers = await ask_all(running(self._fleet, None), "reset_prefix_cache", *arguments)
         return json_reply({"success": all(answers.values())})

@@ -25,19 +25,19 @@ _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 _Path = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
 
 
-class _Load(msgspec.Struct, forbid_unknown_fields=True):
+class LoadAdapter(msgspec.Struct, forbid_unknown_fields=True):
     lora_name: _Name
     lora_path: _Path
     load_inplace: bool = False
     is_3d_lora_weight: bool = False
 
 
-class _Unload(msgspec.Struct, forbid_unknown_fields=True):
+class UnloadAdapter(msgspec.Struct, forbid_unknown_fields=True):
     lora_name: _Name
     lora_int_id: None = None
 
 
-class _Update(msgspec.Struct, forbid_unknown_fields=True):
+class UpdateWeights(msgspec.Struct, forbid_unknown_fields=True):
     weight_dir: _Path | None = None
     update_info: dict[str, Any] | None = None
 
@@ -61,7 +61,7 @@ class FolderRoutes:
         ]
 
     async def _load_adapter(self, request: web.Request) -> web.Response:
-        asked = await read_json(request, _Load)
+        asked = await read_json(request, LoadAdapter)
         name = asked.lora_name
         if asked.is_3d_lora_weight:
             raise InvalidRequestError("Rollfleet does not support `is_3d_lora_weight`. Leave it out.")
@@ -77,13 +77,13 @@ class FolderRoutes:
 
     async def _unload_adapter(self, request: web.Request) -> web.Response:
         """Only the name goes. Weights change by a publish or a rollback."""
-        name = (await read_json(request, _Unload)).lora_name
+        name = (await read_json(request, UnloadAdapter)).lora_name
         async with self._order:
             await asyncio.to_thread(self._names.remove, name)
         return web.Response(text=f"The adapter {name} is unloaded.")
 
     async def _update_weights(self, request: web.Request) -> web.Response:
-        asked = await read_json(request, _Update)
+        asked = await read_json(request, UpdateWeights)
         if asked.weight_dir is not None and asked.update_info is None:
             async with self._order:
                 version = await self._publish(asked.weight_dir, adapter=False)

@@ -16,11 +16,11 @@ from rollfleet_runtime.fleet.fleet import Fleet
 from rollfleet_runtime.gateway.bodies import json_reply
 
 
-class _Format(Query):
+class FormatQuery(Query):
     config_format: Literal["text", "json"] = "text"
 
 
-class _WorldSize(Query):
+class WorldSizeQuery(Query):
     include_dp: bool = True
 
 
@@ -76,7 +76,7 @@ class InformationRoutes:
 
     async def _server_info(self, request: web.Request) -> web.Response:
         """An engine's configuration, but for what trainers read to learn what the server can do."""
-        asked = await read_query(request, _Format)
+        asked = await read_query(request, FormatQuery)
         config = await ask_one(self._fleet, "configuration")
         config["weight_transfer_config"] = {"backend": "nccl"} if self._receives_broadcasts else None
         config["model_config"]["return_sampling_mask"] = False
@@ -87,7 +87,7 @@ class InformationRoutes:
 
     async def _world_size(self, request: web.Request) -> web.Response:
         """Trainers size their NCCL group by it, and no engine's rank joins that."""
-        await read_query(request, _WorldSize)
+        await read_query(request, WorldSizeQuery)
         return json_reply({"world_size": 1})
 
     async def _weight_info(self, _: web.Request) -> web.Response:

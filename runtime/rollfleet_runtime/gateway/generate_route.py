@@ -22,29 +22,33 @@ from rollfleet_runtime.gateway.call import Call
 _POLL_S = 0.25
 _PER_TURN = 256
 
+# A prompt's arguments are laid over the call's before they are checked as a `Sampling`.
+_Arguments = Annotated[dict[str, Any], msgspec.Meta(extra_json_schema={"$ref": "#/components/schemas/Sampling"})]
 
-class _Prompt(msgspec.Struct, forbid_unknown_fields=True):
+
+class GeneratePrompt(msgspec.Struct, forbid_unknown_fields=True):
     content: str | list[Any]
     metadata: Any = None
     session: str | None = None
-    sampling: dict[str, Any] = {}
+    sampling: _Arguments = {}
     chat_template_kwargs: dict[str, Any] = {}
 
 
-class _Generate(msgspec.Struct, forbid_unknown_fields=True):
-    prompts: Annotated[list[str | list[Any] | _Prompt], msgspec.Meta(max_length=MAX_PROMPTS_PER_CALL)]
-    sampling: dict[str, Any] = {}
+class Generate(msgspec.Struct, forbid_unknown_fields=True):
+    prompts: Annotated[list[str | list[Any] | GeneratePrompt], msgspec.Meta(max_length=MAX_PROMPTS_PER_CALL)]
+    sampling: _Arguments = {}
     pool: str = POLICY
 
 
 async def generate(fleet: Fleet, backlog: Backlog, request: web.Request) -> web.Response:
     if backlog.full:
         raise UnavailableError("The gateway's queue is full. Send this again later.")
-    body = await read_json(request, _Generate)
+    body = await read_json(request, Generate)
     maker = AskMaker(body.sampling)
     made: list[tuple[Ask, Any]] = []
     for index, given in enumerate(body.prompts):
-        made.append(maker.make(index, Prompt(**msgspec.structs.asdict(given)) if isinstance(given, _Prompt) else given))
+        prompt = Prompt(**msgspec.structs.asdict(given)) if isinstance(given, GeneratePrompt) else given
+        made.append(maker.make(index, prompt))
         if index % _PER_TURN == 0:
             await asyncio.sleep(0)
     with closing(Call(fleet, body.pool, backlog)) as call, ExitStack() as cleanup:
