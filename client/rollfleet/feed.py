@@ -74,14 +74,15 @@ class Feed:
         while True:
             if channel.tick is not None:
                 self._catch_up(channel, wanted)
-                room = self._room(channel.tick.capacity)
+                may_take = bool(self._ready) and (self._budget is None or self._budget.may_take(self._ready[0][0]))
+                room = self._room(channel.tick.capacity, held_back=0 if may_take else len(self._ready))
                 if self._again and room:
                     self._start(channel, self._again[:room])
                     del self._again[:room]
                     continue
                 if room and not exhausted:
                     return Hungry(room)
-                if self._ready and (self._budget is None or self._budget.may_take(self._ready[0][0])):
+                if may_take:
                     if group := self._take():
                         return group
                     continue
@@ -109,9 +110,10 @@ class Feed:
             self._budget.advance(self._versions.trainer)
             self._budget.expect(wanted)
 
-    def _room(self, capacity: int) -> int:
+    def _room(self, capacity: int, held_back: int) -> int:
+        """Groups that are `held_back` for a straggler leave the window, or they would keep the engines idle."""
         window = self._max_in_flight or max(1, -(-_CAPACITY_FACTOR * capacity // self._samples_per_group))
-        room = max(0, window - len(self._deadlines))
+        room = max(0, window - len(self._deadlines) + held_back)
         return min(room, self._budget.room(self._versions.published)) if self._budget else room
 
     def _take(self) -> Group | None:
