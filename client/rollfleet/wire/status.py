@@ -1,6 +1,6 @@
 """What `GET /v1/status` reports, and what the operator asks of a gateway. Both travel as JSON."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -57,7 +57,7 @@ class FleetStatus(msgspec.Struct, kw_only=True):
 class Wanted(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """The body of `PUT /v1/fleet`, and the file that a gateway starts from."""
 
-    spec: dict[str, Any]
+    spec: Annotated[dict[str, Any], msgspec.Meta(extra_json_schema={"$ref": "#/components/schemas/RolloutClusterSpec"})]
     revisions: dict[str, str] | None = None
     """With these, pods decide how many engines run: one on each whole replica that is labelled with its pool's
     revision. Without them, `replicas` decides."""

@@ -27,7 +27,8 @@ ELEMENT_BYTES = {
 }
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
-Name = Annotated[str, msgspec.Meta(pattern=rf"\A{NAME_PATTERN}\Z")]
+# Python's `$` lets a final newline through, and JSON Schema has no `\Z`.
+Name = Annotated[str, msgspec.Meta(pattern=rf"\A{NAME_PATTERN}\Z", extra_json_schema={"pattern": f"^{NAME_PATTERN}$"})]
 
 
 def new_upload_name() -> str:

@@ -16,6 +16,7 @@ from rollfleet_runtime.gateway.bodies import json_reply, read_json
 from rollfleet_runtime.gateway.generate_route import generate
 from rollfleet_runtime.gateway.middleware import errors_as_json, require_token
 from rollfleet_runtime.gateway.sample_socket import SampleSockets
+from rollfleet_runtime.openapi.document import serve_document
 
 
 def build_app(
@@ -30,6 +31,7 @@ def build_app(
         [
             web.get("/healthz", control.health),
             web.get("/readyz", control.readiness),
+            web.get("/openapi.json", serve_document),
             web.get("/v1/status", control.status),
             web.put("/v1/fleet", control.want),
             web.post("/v1/pods/{name}/drain", control.drain_pod),

@@ -10,7 +10,7 @@ from rollfleet.errors import AuthenticationError, InvalidRequestError, Rollfleet
 from rollfleet.wire.failure import ErrorReply, Failure
 from rollfleet_runtime.gateway.bodies import json_reply
 
-_OPEN_PATHS = ("/healthz", "/readyz")
+OPEN_PATHS = ("/healthz", "/readyz")
 
 
 @web.middleware
@@ -34,7 +34,7 @@ def require_token(token: str) -> Middleware:
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path not in _OPEN_PATHS and not hmac.compare_digest(_offered_token(request), expected):
+        if request.path not in OPEN_PATHS and not hmac.compare_digest(_offered_token(request), expected):
             raise AuthenticationError("The token is missing or wrong. Send it as a Bearer token or a Basic password.")
         return await handler(request)
 
