@@ -43,14 +43,11 @@ def test_what_cannot_be_converted_is_left_for_the_publisher_to_refuse(model, ser
     assert_same(read(odd, served, {"architectures": ["pipeline"]}), odd)
 
 
-def test_an_iterator_is_read_lazily_and_once(served):
+def test_an_iterator_is_read_lazily(served):
     taken = []
     source = open_source((taken.append(name) or (name, served[name]) for name in served), specs(served), False)
     assert len(taken) == 1
     assert_same(collect(source), served)
-    assert not source.repeatable
-    with pytest.raises(WeightsError, match="read once"):
-        collect(source)
 
 
 @pytest.mark.parametrize(

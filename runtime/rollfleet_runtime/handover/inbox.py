@@ -1,7 +1,5 @@
 """The receiver's end of the bucket. Nothing that the trainer says is trusted."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Serves one trainer until it leaves. It keeps the publisher's snapshot, so the trainer's process need not."""
 
-from __future__ import annotations
-
 import hmac
 import math
 import secrets

@@ -1,7 +1,5 @@
 """Starts a receiver on a trainer's node. The gateway imports this, so torch is imported only in the actor."""
 
-from __future__ import annotations
-
 import asyncio
 from typing import Any
 

@@ -3,8 +3,6 @@
 Neither has a name, so neither can be left behind by a process that is killed.
 """
 
-from __future__ import annotations
-
 import ctypes
 import fcntl
 import mmap

@@ -1,7 +1,5 @@
 """The trainer's end of the bucket."""
 
-from __future__ import annotations
-
 import os
 import socket
 from collections.abc import Iterable

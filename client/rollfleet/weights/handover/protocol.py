@@ -12,8 +12,6 @@ Filled, ..., End         >
                          <  Published or Refused
 """
 
-from __future__ import annotations
-
 import socket
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal

@@ -1,7 +1,5 @@
 """Publishes by way of a receiver. Rank 0 hands over the whole model, a few tensors at a time; other ranks feed it."""
 
-from __future__ import annotations
-
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -29,7 +27,7 @@ class Sender:
     def hand_over(self, source: Source, snapshot: str) -> Callable[[], int]:
         """Returns once the receiver has read every tensor. The result waits for the version, and must be called."""
         reply = by_first(source.team, partial(self._begin, snapshot))
-        while isinstance(reply, protocol.Want):
+        if isinstance(reply, protocol.Want):
             with self._closed_on_error():
                 reply = by_all(source.team, partial(self._send, source))[0]
         _raise_if_refused(reply)

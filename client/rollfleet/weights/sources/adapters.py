@@ -3,8 +3,6 @@
 An adapter is refused when the model is more than its base and that adapter, since the fleet would sample otherwise.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from typing import Any

@@ -48,11 +48,10 @@ class Source:
     """One rank's view of the weights to publish.
 
     `tensors()` yields this rank's share, whole and under checkpoint names. A tensor may be the trainer's own memory,
-    and is valid only until the next is asked for. Every rank must start it. One that fails, or closes it early, makes
-    it raise on the others. It is empty beside an `adapter`, and can be run again only if it is `repeatable`.
+    and is valid only until the next is asked for. Every rank must start it, once. One that fails, or closes it early,
+    makes it raise on the others. It is empty beside an `adapter`.
     """
 
     tensors: Callable[[], Iterator[tuple[str, Tensor]]] = lambda: iter(())
     adapter: Adapter | None = None
     team: Team = field(default_factory=Alone)
-    repeatable: bool = True

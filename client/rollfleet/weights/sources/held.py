@@ -1,7 +1,5 @@
 """Tensors as a trainer holds them: described at once, and made whole only when their turn comes."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

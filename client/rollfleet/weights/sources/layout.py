@@ -4,8 +4,6 @@ Which conversions apply depends on the checkpoint, and the trainer may have load
 So each candidate is tried on empty tensors, and the one that gives the served names and shapes is kept.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The weights of a module under its own names, with any PEFT layers merged in. The trainer's tensors are only read."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator, Sequence
 from functools import partial

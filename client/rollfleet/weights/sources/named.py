@@ -1,7 +1,5 @@
 """Named tensors that come one at a time, from a mapping, an iterator or a folder."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, lru_cache

@@ -1,7 +1,5 @@
 """Decides how each kind of thing that a trainer may publish is read."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
@@ -19,7 +17,8 @@ from rollfleet.weights.sources.layout import Shapes, unchanged
 from rollfleet.weights.sources.modules import module_weights
 from rollfleet.weights.sources.named import Renamer, checked, converted
 from rollfleet.weights.sources.ranks import team_of
-from rollfleet.weights.sources.sharing import agreed, first_rank_tensors, own_tensors
+from rollfleet.weights.sources.sharing import first_rank_tensors, own_tensors
+from rollfleet.weights.sources.together import agreed
 from rollfleet.weights.sources.tree import Tree
 from rollfleet.weights.sources.units import Unit, steps_for, units_of
 
@@ -35,14 +34,11 @@ def open_any(obj: Any, served: Shapes, adapters: bool, config: Mapping[str, Any]
         return _open_folder(Path(obj).expanduser(), renamer, adapters)
     if isinstance(obj, Tensor) or not isinstance(obj, Iterable):
         raise WeightsError(f"cannot publish a {type(obj).__name__}: give a module, named tensors or a folder")
-    pairs = obj.items() if isinstance(obj, Mapping) else obj
-    rest = checked(pairs)
+    rest = checked(obj.items() if isinstance(obj, Mapping) else obj)
     first = list(islice(rest, 1))
     if any(map(is_sharded, obj.values() if isinstance(obj, Mapping) else dict(first).values())):
         return _open_sharded(list(chain(first, rest)), renamer, served, share)
-    if isinstance(pairs, Iterator):
-        return Source(_once(converted(chain(first, rest), renamer)), repeatable=False)
-    return Source(lambda: converted(checked(pairs), renamer))
+    return Source(lambda: converted(chain(first, rest), renamer))
 
 
 def _open_module(module: nn.Module, served: Shapes, adapters: bool, share: Share) -> Source:
@@ -85,14 +81,3 @@ def _open_sharded(pairs: list[tuple[str, Tensor]], renamer: Renamer, served: Sha
             raise WeightsError(f"{missing[0]} is missing")
         units: list[Unit] = units_of(weights, list(steps.values()), served)
     return Source(lambda: share(units, walkers), team=team)
-
-
-def _once(tensors: Iterator[tuple[str, Tensor]]) -> Callable[[], Iterator[tuple[str, Tensor]]]:
-    unread = [tensors]
-
-    def read() -> Iterator[tuple[str, Tensor]]:
-        if not unread:
-            raise WeightsError("the tensors must be read again, but an iterator can be read once: publish again")
-        return unread.pop()
-
-    return read

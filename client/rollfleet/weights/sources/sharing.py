@@ -4,12 +4,9 @@ Sharded tensors are gathered in rounds. Before each, the ranks tell each other w
 would never join the collective, and the others would wait in it.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -17,6 +14,7 @@ from torch import Tensor
 from rollfleet.errors import WeightsError
 from rollfleet.weights.sources.base import Team
 from rollfleet.weights.sources.held import Part
+from rollfleet.weights.sources.together import agreed
 from rollfleet.weights.sources.units import Unit
 
 ROUND_BYTES = 256 << 20
@@ -47,20 +45,6 @@ def own_tensors(units: Sequence[Unit], team: Team) -> Iterator[tuple[str, Tensor
 def first_rank_tensors(units: Sequence[Unit], team: Team) -> Iterator[tuple[str, Tensor]]:
     """Everything on rank 0, and nothing on the others."""
     return _tensors(plan_rounds(units, 1, ROUND_BYTES), team)
-
-
-@contextmanager
-def agreed(team: Team) -> Iterator[None]:
-    """A block with no collectives in it, which raises on every rank if it raises on one."""
-    try:
-        yield
-    except BaseException as error:
-        team.gather("it stopped publishing" if isinstance(error, GeneratorExit) else f"{type(error).__name__}: {error}")
-        raise
-    failures: list[str | None] = team.gather(None)
-    for rank, failure in enumerate(failures):
-        if failure is not None:
-            raise WeightsError(f"trainer rank {rank} failed: {failure}")
 
 
 def _tensors(rounds: list[Round], team: Team) -> Iterator[tuple[str, Tensor]]:

@@ -1,7 +1,5 @@
 """A module seen through what trainers wrap around it: DDP, FSDP, torch.compile, activation checkpointing and PEFT."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

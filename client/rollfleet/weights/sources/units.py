@@ -1,7 +1,5 @@
 """Joins a trainer's weights to the checkpoint's layout, in units of work that one rank can do alone."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
