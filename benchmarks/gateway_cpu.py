@@ -1,125 +1,35 @@
 """The gateway's CPU per 256-token sample, from 2 to 256 engines, beside vllm-router's per request.
 
-    python -m benchmarks.gateway_cpu --router PATH/TO/vllm-router
+    python -m benchmarks.gateway_cpu --router .venv/router/bin/vllm-router
 
-The gateway, its connections and the client are real. Engines are simulated in another process: they send progress each
-second, and finish each group of 8 at a moment of its own. vllm-router's workers answer at once with a stock reply.
+The gateway, its connections and the client are real. Engines are simulated in another process, and finish groups of 8.
+vllm-router's workers answer at once with a stock reply.
 """
 
 import argparse
 import asyncio
-import multiprocessing
-import random
 import subprocess
 import sys
 import time
 from collections import deque
-from contextlib import contextmanager
 
 import aiohttp
 import msgspec
 import psutil
 from aiohttp import web
 
+from benchmarks.modelless_fleet import TOKEN, cpu_seconds, in_child, modelless_fleet, serve
 from benchmarks.stock_server import free_port, own_process_group, wait_for_completion
 from rollfleet import Client
-from rollfleet.wire.samples import Completion, Tokens
-from rollfleet_runtime.gateway import tune_garbage_collector
-from rollfleet_runtime.gateway.app import build_app
-from rollfleet_runtime.link import connection
-from rollfleet_runtime.link.messages import Done, Progress, Run
-from rollfleet_runtime.link.settings import EngineInfo
-from tests.support.simulated_cluster import SimulatedCluster, SimulatedProcess, simulated_fleet, spec_of
-from tests.support.simulated_engine import LIMITS
 
 TOKENS, GROUP, PROMPT = 256, 8, list(range(128))
-SECRET = b"benchmark"
-
-
-@contextmanager
-def in_child(work, *args):
-    """Gives the child's process, and the first thing that `work` reports."""
-    ours, theirs = multiprocessing.Pipe()
-    child = multiprocessing.Process(target=lambda: asyncio.run(work(theirs.send, *args)))
-    child.start()
-    try:
-        assert ours.poll(60), f"{work.__name__} did not start"
-        yield psutil.Process(child.pid), ours.recv()
-    finally:
-        child.kill()
-
-
-async def run_engines(report, sample_s):
-    columns = [bytes(4 * TOKENS)] * 3
-    done = msgspec.Raw(msgspec.msgpack.encode(Completion(Tokens(*columns), "length", text="word" * TOKENS)))
-
-    async def engine(gateway):
-        running = 0
-
-        def finish(legs):
-            nonlocal running
-            running -= len(legs)
-            for leg in legs:
-                gateway.send(Done(leg.ticket, done))
-
-        def beat():
-            gateway.send(Progress(bytes(int(running * 12 * TOKENS / max(1, sample_s))), whole=True))
-            loop.call_later(1, beat)
-
-        beat()
-        async for orders in gateway.frames():
-            for run in (order for order in orders if isinstance(order, Run)):
-                running += len(run.legs)
-                loop.call_later(sample_s * random.uniform(0.75, 1.25), finish, run.legs)
-
-    loop = asyncio.get_running_loop()
-    server = await connection.listen("127.0.0.1", SECRET, engine)
-    report(server.sockets[0].getsockname()[1])
-    await server.serve_forever()
-
-
-async def run_gateway(report, engines_port, engines, in_flight):
-    class Process(SimulatedProcess):
-        async def start(self, _):
-            where = {"address": "127.0.0.1", "port": engines_port, "secret": SECRET}
-            return EngineInfo(**where, pid=0, max_num_seqs=in_flight // engines, limits=LIMITS)
-
-        async def connect(self, info):
-            return await connection.connect(info)
-
-        async def call(self, *_):
-            return 0
-
-    class Cluster(SimulatedCluster):
-        async def launch(self, place):
-            return Process(self, place)
-
-    tune_garbage_collector()
-    async with simulated_fleet(spec_of(replicas=engines), Cluster()) as fleet:
-        url = await serve(build_app(fleet, "token"))
-        while len(fleet.serving()) < engines:
-            await asyncio.sleep(0.1)
-        report(url)
-        await asyncio.Future()
-
-
-async def serve(app):
-    runner = web.AppRunner(app, access_log=None)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", port := free_port()).start()
-    return f"http://127.0.0.1:{port}"
-
-
-def cpu_seconds(process):
-    return sum(process.cpu_times()[:2])
 
 
 def gateway_case(engines, in_flight, samples):
     # About 10,000 samples finish each second, however many are in flight.
     with (
-        in_child(run_engines, in_flight / 10_000) as (_, port),
-        in_child(run_gateway, port, engines, in_flight) as (gateway, url),
-        Client(url, token="token") as client,
+        modelless_fleet(engines, in_flight, sample_s=in_flight / 10_000) as (gateway, url),
+        Client(url, token=TOKEN) as client,
     ):
         before, started = cpu_seconds(gateway), time.monotonic()
         with client.stream([PROMPT] * (samples // GROUP), n=GROUP, max_tokens=TOKENS) as stream:
