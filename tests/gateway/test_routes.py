@@ -9,8 +9,10 @@ from aiohttp.test_utils import TestClient, TestServer
 from rollfleet.prompts import AskMaker
 from rollfleet.wire.limits import MAX_BODY_BYTES, MAX_PROMPTS_PER_CALL
 from rollfleet.wire.samples import Closing, Reply, Submit
+from rollfleet.wire.status import OPERATOR_HEADER
 from rollfleet_runtime.gateway.app import build_app
 from rollfleet_runtime.gateway.backlog import Backlog
+from rollfleet_runtime.gateway.middleware import RoleTokens
 from tests.support.simulated_cluster import SimulatedCluster, simulated_fleet, spec_of, until
 
 TOKEN = "open-sesame"
@@ -42,6 +44,17 @@ async def test_only_the_probes_are_open(http):
         for header in ("", "Bearer wrong", "Basic !!", "Bearer é", f"Basic {b64encode(TOKEN.encode()).decode()}"):
             reply = await http.request(route.method, path, headers={"Authorization": header})
             assert reply.status == (200 if path in ("/healthz", "/readyz") else 401), (path, header)
+
+
+async def test_prometheus_may_only_scrape_and_only_the_operator_may_change_the_pools(fleet):
+    app = build_app(fleet, TOKEN, roles=RoleTokens(metrics="scraper", operator="proof"))
+    async with TestClient(TestServer(app)) as http:
+        scraper, wanted = {"Authorization": "Bearer scraper"}, {"spec": {"model": "simulated", "replicas": 3}}
+        assert (await http.get("/metrics", headers=scraper)).status != 401
+        assert (await http.get("/v1/status", headers=scraper)).status == 401
+        for proof, status, replicas in (("", 401, 1), (TOKEN, 401, 1), ("proof", 200, 3)):
+            reply = await http.put("/v1/fleet", json=wanted, headers=BEARER | {OPERATOR_HEADER: proof})
+            assert (reply.status, fleet.pools["policy"].replicas) == (status, replicas)
 
 
 async def test_the_token_may_be_a_basic_password(http):

@@ -11,6 +11,8 @@ POOL_LABEL = "rollfleet.dev/pool"
 POD_LABEL = "rollfleet.dev/pod"
 REPLICA_LABEL = "rollfleet.dev/replica"
 REVISION_LABEL = "rollfleet.dev/revision"
+# Carries the operator's token, beside the clients' in Authorization.
+OPERATOR_HEADER = "Rollfleet-Operator-Token"
 
 
 class EngineStatus(msgspec.Struct, kw_only=True):

@@ -23,6 +23,7 @@ from rollfleet_runtime.fleet.ray_cluster import NAMESPACE, RayCluster
 from rollfleet_runtime.gateway import REFUSED_EXIT_CODE, tune_garbage_collector
 from rollfleet_runtime.gateway.app import build_app, spec_of
 from rollfleet_runtime.gateway.backlog import Backlog
+from rollfleet_runtime.gateway.middleware import RoleTokens
 from rollfleet_runtime.gateway.weight_routes import weight_routes
 from rollfleet_runtime.handover.routes import handover_routes
 from rollfleet_runtime.nccl.routes import Broadcasts
@@ -65,7 +66,8 @@ async def serve(options: argparse.Namespace, token: str) -> None:
         cleanup.push_async_callback(compat.close)
         routes = [*weight_routes(weights), *handover_routes(options.url, token), *compat.routes()]
         routes += [*sleep_routes(sleep, spec.sleep_mode), *broadcasts.routes()]
-        app = build_app(fleet, token, routes, backlog)
+        roles = RoleTokens(os.environ.get("ROLLFLEET_METRICS_TOKEN"), os.environ.get("ROLLFLEET_OPERATOR_TOKEN"))
+        app = build_app(fleet, token, routes, backlog, roles)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
         await runner.setup()
         cleanup.push_async_callback(runner.cleanup)

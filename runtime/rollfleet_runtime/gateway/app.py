@@ -14,18 +14,22 @@ from rollfleet_runtime.fleet.fleet import Fleet
 from rollfleet_runtime.gateway.backlog import Backlog
 from rollfleet_runtime.gateway.bodies import json_reply, read_json
 from rollfleet_runtime.gateway.generate_route import generate
-from rollfleet_runtime.gateway.middleware import errors_as_json, require_token
+from rollfleet_runtime.gateway.middleware import RoleTokens, errors_as_json, require_token
 from rollfleet_runtime.gateway.sample_socket import SampleSockets
 from rollfleet_runtime.openapi.document import serve_document
 
 
 def build_app(
-    fleet: Fleet, token: str, more_routes: Iterable[web.AbstractRouteDef] = (), backlog: Backlog | None = None
+    fleet: Fleet,
+    token: str,
+    more_routes: Iterable[web.AbstractRouteDef] = (),
+    backlog: Backlog | None = None,
+    roles: RoleTokens | None = None,
 ) -> web.Application:
     backlog = backlog or Backlog()
     sockets = SampleSockets(fleet, backlog)
     control = _Control(fleet)
-    app = web.Application(middlewares=[errors_as_json, require_token(token)], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[errors_as_json, require_token(token, roles)], client_max_size=MAX_BODY_BYTES)
     app.on_shutdown.append(sockets.hang_up)
     app.add_routes(
         [

@@ -2,12 +2,14 @@
 
 import hmac
 from base64 import b64decode
+from dataclasses import dataclass
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from rollfleet.errors import AuthenticationError, InvalidRequestError, RollfleetError, TooLargeError
 from rollfleet.wire.failure import ErrorReply, Failure
+from rollfleet.wire.status import OPERATOR_HEADER
 from rollfleet_runtime.gateway.bodies import json_reply
 
 OPEN_PATHS = ("/healthz", "/readyz")
@@ -29,13 +31,29 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
     return reply
 
 
-def require_token(token: str) -> Middleware:
-    expected = token.encode()
+@dataclass(frozen=True, repr=False)
+class RoleTokens:
+    """On Kubernetes, the tokens of those who are not clients."""
+
+    # Opens /metrics and nothing else.
+    metrics: str | None = None
+    # Changing the pools needs it too, since engine arguments can run any code.
+    operator: str | None = None
+
+
+def require_token(token: str, roles: RoleTokens | None = None) -> Middleware:
+    expected, roles = token.encode(), roles or RoleTokens()
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path not in OPEN_PATHS and not hmac.compare_digest(_offered_token(request), expected):
+        offered = _offered_token(request)
+        scraping = request.path == "/metrics" and roles.metrics and hmac.compare_digest(offered, roles.metrics.encode())
+        if not (request.path in OPEN_PATHS or scraping or hmac.compare_digest(offered, expected)):
             raise AuthenticationError("The token is missing or wrong. Send it as a Bearer token or a Basic password.")
+        if request.path == "/v1/fleet" and roles.operator:
+            proof = request.headers.get(OPERATOR_HEADER, "").encode(errors="replace")
+            if not hmac.compare_digest(proof, roles.operator.encode()):
+                raise AuthenticationError("Only the operator may change this fleet's pools. Edit its RolloutCluster.")
         return await handler(request)
 
     return check
