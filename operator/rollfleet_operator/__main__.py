@@ -1,6 +1,7 @@
 """The operator's program."""
 
 import asyncio
+import json
 import logging
 import os
 import signal
@@ -34,6 +35,9 @@ def main(
     prometheus_namespace: Annotated[
         str, typer.Option(help="The namespace that may scrape a fleet's pods.")
     ] = Defaults.prometheus_namespace,
+    pod_monitor_labels: Annotated[
+        str | None, typer.Option(help="Gives each fleet a PodMonitor with these labels, a JSON object.")
+    ] = None,
     lease: Annotated[str, typer.Option(help="The Lease that replicas compete for.")] = "rollfleet",
     lease_namespace: Annotated[str, typer.Option(help="The Lease's namespace.")] = "default",
     host: Annotated[str, typer.Option(help="Where /healthz and /metrics are served.")] = "127.0.0.1",
@@ -44,7 +48,7 @@ def main(
     logging.getLogger("rollfleet_operator").setLevel(logging.INFO)
     # Process 1 ignores SIGTERM unless it has a handler, and Kopf sets one only in the leader.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    defaults = Defaults(gpu_image, cpu_image, prometheus_namespace)
+    defaults = Defaults(gpu_image, cpu_image, prometheus_namespace, json.loads(pod_monitor_labels or "null"))
 
     async def run() -> None:
         async with metrics.serving(host, port), await _connect() as connection:

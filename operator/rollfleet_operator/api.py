@@ -34,6 +34,7 @@ RESOURCES = {
     "PersistentVolumeClaim": Resource("", "v1", "persistentvolumeclaims"),
     "Pod": Resource("", "v1", "pods"),
     "PodDisruptionBudget": Resource("policy", "v1", "poddisruptionbudgets"),
+    "PodMonitor": Resource("monitoring.coreos.com", "v1", "podmonitors"),
     "RayCluster": Resource("ray.io", "v1", "rayclusters"),
     "Secret": Resource("", "v1", "secrets"),
     "Service": Resource("", "v1", "services"),
@@ -62,6 +63,10 @@ class Api:
         selector = ",".join(f"{key}={value}" for key, value in labels.items())
         found = await self._call("GET", self._path(kind), labelSelector=selector)
         return [item | {"kind": kind} for item in found["items"]]
+
+    async def events(self, subject: Object) -> list[Object]:
+        selector = f"involvedObject.uid={subject['metadata']['uid']}"
+        return list((await self._call("GET", self._path("Event"), fieldSelector=selector))["items"])
 
     async def create(self, body: Object) -> Object:
         return await self._call("POST", self._path(body["kind"]), body, fieldManager=MANAGER)

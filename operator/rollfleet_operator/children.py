@@ -1,15 +1,16 @@
 """Makes a fleet's objects match what its builders give, and writes only where they differ."""
 
 import asyncio
-from collections.abc import Set
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
 
 from rollfleet_operator.api import Api, ApiError, version_of
 from rollfleet_operator.decisions.causes import KUBERAY_MISSING, Cause
 from rollfleet_operator.decisions.changes import belongs_to, contains, same_stamp, stamped, with_admission
 from rollfleet_operator.objects import Fleet, Object, build_objects
 
-# Invalid, forbidden or unparsable: the object's fault. An apply with an unknown field is answered with 500.
-_REFUSALS = {400, 403, 422}
+# Invalid, forbidden, of an unknown kind or unparsable. An apply with an unknown field is answered with 500.
+_REFUSALS = {400, 403, 404, 422}
 _UNPARSABLE = "failed to create typed patch object"
 
 
@@ -17,6 +18,20 @@ class RefusedError(Exception):
     def __init__(self, cause: Cause) -> None:
         super().__init__(cause.message)
         self.cause = cause
+
+
+@contextmanager
+def refusals_named(wanted: Object) -> Iterator[None]:
+    """Around a write: what trying again would not cure becomes a cause for the status."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status == 404 and wanted["kind"] == "RayCluster":
+            raise RefusedError(KUBERAY_MISSING) from error
+        if error.status in _REFUSALS or _UNPARSABLE in str(error):
+            subject = f"{wanted['kind']} {wanted['metadata']['name']}"
+            raise RefusedError(Cause("ObjectRefused", f"The API server refused {subject}: {error}")) from error
+        raise
 
 
 def require_ours(fleet: Fleet, live: Object) -> None:
@@ -61,20 +76,10 @@ class Children:
             if live:
                 wanted["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"]
         if not (live and same_stamp(live, wanted) and (version_of(live) in self._checked or contains(live, wanted))):
-            live = await self._apply(wanted)
+            with refusals_named(wanted):
+                live = await self._api.apply(wanted)
         self.verified.add(version_of(live))
         return live
-
-    async def _apply(self, wanted: Object) -> Object:
-        try:
-            return await self._api.apply(wanted)
-        except ApiError as error:
-            if error.status == 404 and wanted["kind"] == "RayCluster":
-                raise RefusedError(KUBERAY_MISSING) from error
-            if error.status in _REFUSALS or _UNPARSABLE in str(error):
-                subject = f"{wanted['kind']} {wanted['metadata']['name']}"
-                raise RefusedError(Cause("ObjectRefused", f"The API server refused {subject}: {error}")) from error
-            raise
 
     async def _prune(self, objects: list[Object]) -> None:
         """Volumes are never pruned."""

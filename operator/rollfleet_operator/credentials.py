@@ -7,10 +7,10 @@ from base64 import b64decode
 from dataclasses import dataclass
 
 from rollfleet_operator.api import Api
-from rollfleet_operator.children import RefusedError, require_ours
+from rollfleet_operator.children import RefusedError, refusals_named, require_ours
 from rollfleet_operator.decisions.causes import Cause
 from rollfleet_operator.objects import Fleet, Object
-from rollfleet_operator.objects.tokens import CLIENT_TOKEN, RAY_TOKEN, client_token, token_secret
+from rollfleet_operator.objects.tokens import RAY_TOKEN, TOKENS, client_token, token_secret
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,7 +27,9 @@ class Tokens:
 async def ensure_tokens(api: Api, fleet: Fleet) -> Tokens:
     own = await api.get("Secret", fleet.secret_name)
     if own is None:
-        own = await api.create(token_secret(fleet, {key: secrets.token_hex(32) for key in (CLIENT_TOKEN, RAY_TOKEN)}))
+        made = token_secret(fleet, {key: secrets.token_hex(32) for key in TOKENS})
+        with refusals_named(made):
+            own = await api.create(made)
     require_ours(fleet, own)
     name, key = client_token(fleet)
     holder = own if name == fleet.secret_name else await api.get("Secret", name)

@@ -1,6 +1,6 @@
 """The operator's line to one gateway."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import aiohttp
 import msgspec
@@ -8,7 +8,8 @@ from yarl import URL
 
 from rollfleet.errors import UnavailableError
 from rollfleet.wire.failure import error_from_reply
-from rollfleet.wire.status import FleetStatus, Wanted
+from rollfleet.wire.status import OPERATOR_HEADER, FleetStatus, Wanted
+from rollfleet_operator.credentials import Tokens
 from rollfleet_operator.decisions.pods import Pod
 from rollfleet_operator.labels import GATEWAY
 
@@ -21,13 +22,17 @@ class GatewayLink:
 
     session: aiohttp.ClientSession
     pod: Pod
-    token: str = field(repr=False)
+    tokens: Tokens
 
     async def want(self, wanted: Wanted) -> FleetStatus:
         (container,) = (found for found in self.pod.body["spec"]["containers"] if found["name"] == GATEWAY)
         port = container["ports"][0]["containerPort"]
         url = URL.build(scheme="http", host=self.pod.status["podIP"], port=port, path="/v1/fleet")
-        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
+        headers = {
+            "Authorization": f"Bearer {self.tokens.client}",
+            OPERATOR_HEADER: self.tokens.ray,
+            "Content-Type": "application/json",
+        }
         try:
             async with self.session.put(
                 url, data=msgspec.json.encode(wanted), headers=headers, timeout=_TIMEOUT, allow_redirects=False

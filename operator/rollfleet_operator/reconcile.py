@@ -19,6 +19,7 @@ from rollfleet_operator.children import Children, RefusedError
 from rollfleet_operator.credentials import Tokens, ensure_tokens
 from rollfleet_operator.decisions import retirement
 from rollfleet_operator.decisions.causes import Cause, find_cause
+from rollfleet_operator.decisions.events import cause_in_events, laggards
 from rollfleet_operator.decisions.pods import Pod, Replica, replicas_of
 from rollfleet_operator.decisions.status import invalid_status, observed_status, paused_status, timestamp
 from rollfleet_operator.gateway_link import GatewayLink, gist
@@ -32,7 +33,6 @@ from rollfleet_operator.reporter import Reporter
 class Outcome:
     # Whether the passing of time alone could change the result.
     in_progress: bool = False
-    ready: bool = False
     verified: Set[str] = frozenset()
     # Asks the gateway, and says whether its answer has changed.
     gateway_changed: Callable[[], Awaitable[bool]] | None = None
@@ -96,7 +96,7 @@ class _Pass:
             cause: Cause | None = refusal.cause
         else:
             await self._delete_unwanted_pods(drained, children)
-            cause = self._find_cause(children)
+            cause = await self._find_cause(children)
         await self._set_readiness_gates(replicas)
 
         status = observed_status(
@@ -106,7 +106,6 @@ class _Pass:
         ready = status.conditions[0].status == "True"
         return Outcome(
             in_progress=bool(cause) or not (ready or self._fleet.spec.suspend) or any(p.deadline for p in self._pods),
-            ready=ready,
             verified=children.verified,
             gateway_changed=_watch(link, self._wanted(), self._report) if link else None,
         )
@@ -120,7 +119,7 @@ class _Pass:
         for pod in self._pods:
             current = pod.role == labels.GATEWAY and pod.annotation(labels.STARTED_WITH) == settings
             if current and pod.holds("Ready") and not pod.deadline:
-                return GatewayLink(session, pod, self._tokens.client)
+                return GatewayLink(session, pod, self._tokens)
         return None
 
     def _wanted(self) -> Wanted:
@@ -135,8 +134,9 @@ class _Pass:
     async def _remove_stranded_pods(self) -> None:
         for pod in retirement.stranded(self._pods, self._now):
             await self._api.delete("Pod", pod.body, force=True)
-            node = pod.body["spec"].get("nodeName")
-            await self._reporter.event("NodeLost", f"Removed pod {pod.name}: node {node} is silent.", warning=True)
+            self._reporter.count_removed(1, retirement.NODE_LOST)
+            message = f"Removed pod {pod.name} from {pod.body['spec'].get('nodeName')}: {retirement.NODE_LOST.message}."
+            await self._reporter.event("NodeLost", message, warning=True)
 
     async def _mark_leaving_pods(self) -> bool:
         mark = {"metadata": {"annotations": {labels.LEAVING: timestamp(self._now)}}}
@@ -145,7 +145,8 @@ class _Pass:
             for pod in chosen.replica.pods:
                 if marked := await self._api.patch("Pod", pod.name, mark):
                     self._pods[self._pods.index(pod)] = Pod(marked)
-            await self._reporter.event("Draining", f"Draining {', '.join(chosen.replica.names)}: {chosen.why}.")
+            self._reporter.count_removed(len(chosen.replica.pods), chosen.why)
+            await self._reporter.event("Draining", f"Draining {', '.join(chosen.replica.names)}: {chosen.why.message}.")
         return bool(retirements)
 
     async def _delete_unwanted_pods(self, drained: list[Replica], children: Children) -> None:
@@ -157,7 +158,8 @@ class _Pass:
         for pod in strays + outdated + gateways + retirement.outdated_receivers(self._fleet, self._pods):
             await self._api.delete("Pod", pod.body)
         if outdated:
-            await self._reporter.event("Restarting", "Restarting the fleet: its image, head or token has changed.")
+            self._reporter.count_removed(len(outdated), retirement.FLEET_RESTARTED)
+            await self._reporter.event("Restarting", f"Restarting the fleet: {retirement.FLEET_RESTARTED.message}.")
 
     async def _set_readiness_gates(self, replicas: list[Replica]) -> None:
         for replica in replicas if self._report else []:
@@ -166,14 +168,16 @@ class _Pass:
                 if pod.holds(labels.SERVING) != replica.serving:
                     await self._api.patch("Pod", pod.name, {"status": {"conditions": [gate]}}, "status")
 
-    def _find_cause(self, children: Children) -> Cause | None:
+    async def _find_cause(self, children: Children) -> Cause | None:
         if self._fleet.spec.suspend:
             return None
         ray_cluster = children.live["RayCluster"]
         if ray_cluster["spec"].get("suspend"):
             self._waiting = Cause("Queued", "Kueue has not admitted the RayCluster.")
             return None
-        return find_cause(self._fleet, ray_cluster, self._pods, self._report, self._now)
+        behind = laggards(ray_cluster, children.live["StatefulSet"], self._pods, self._now)
+        told = [cause_in_events(subject, await self._api.events(subject)) for subject in behind]
+        return find_cause(self._fleet, ray_cluster, self._pods, self._report, self._now, filter(None, told))
 
 
 def _watch(link: GatewayLink, wanted: Wanted, report: FleetStatus | None) -> Callable[[], Awaitable[bool]]:

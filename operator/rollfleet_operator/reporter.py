@@ -1,11 +1,13 @@
-"""Tells the user what is happening: status, Events and the log. No token gets into any of them."""
+"""Tells the user what is happening: status, Events, metrics and the log. No token gets into any of them."""
 
 import logging
 import re
 from datetime import datetime
 
 from rollfleet.manifest.status import RolloutClusterStatus
+from rollfleet_operator import metrics
 from rollfleet_operator.api import MANAGER, Api, ApiError
+from rollfleet_operator.decisions.causes import Cause
 from rollfleet_operator.decisions.status import timestamp
 from rollfleet_operator.objects import Object
 
@@ -21,27 +23,33 @@ class Reporter:
         self._api = api
         self._cluster = cluster
         self._now = now
+        self._key = cluster["metadata"]["namespace"], cluster["metadata"]["name"]
         self.tokens: list[str] = []
         self.previous = RolloutClusterStatus.model_validate(cluster.get("status", {}))
 
     async def status(self, status: RolloutClusterStatus) -> None:
         conditions = [found.model_copy(update={"message": self._fit(found.message)}) for found in status.conditions]
         status = status.model_copy(update={"conditions": conditions})
+        metrics.show_conditions(self._key, conditions)
         if status == self.previous:
             return
         await self._api.replace_status(self._cluster | {"status": status.model_dump(exclude_none=True)})
         ready, _, stalled = status.conditions
-        if ready.reason not in {
-            condition.reason for condition in self.previous.conditions if condition.type == "Ready"
-        }:
+        if ("Ready", ready.reason) not in {(found.type, found.reason) for found in self.previous.conditions}:
             await self.event(ready.reason, ready.message, warning=stalled.status == "True")
+        if (status.version or 0) < (had := self.previous.version or 0):
+            message = f"The fleet was at version {had}, but its weight store now ends at version {status.version}."
+            await self.event("VersionsLost", message, warning=True)
+
+    def count_removed(self, pods: int, cause: Cause) -> None:
+        metrics.PODS_REMOVED.labels(*self._key, cause.reason).inc(pods)
 
     async def event(self, reason: str, message: str, *, warning: bool = False) -> None:
         message, metadata = self._fit(message), self._cluster["metadata"]
         subject = {key: self._cluster[key] for key in ("apiVersion", "kind")}
         subject |= {key: metadata[key] for key in ("name", "namespace", "uid")}
         level = logging.WARNING if warning else logging.INFO
-        logger.log(level, "%s/%s: %s: %s", metadata["namespace"], metadata["name"], reason, message)
+        logger.log(level, "%s/%s: %s: %s", *self._key, reason, message)
         event = {
             "apiVersion": "v1",
             "kind": "Event",

@@ -13,8 +13,8 @@ from rollfleet_operator import labels
 from rollfleet_operator.api import MANAGER, RESOURCES, version_of
 from rollfleet_operator.workers import Workers
 
-# Secrets are left out, so that the operator needs no right to list them.
-_WATCHED = [kind for kind in RESOURCES if kind not in ("Secret", "Event", "Lease")]
+# Secrets are left out, so that the operator needs no right to list them, and PodMonitors, whose CRD may be absent.
+_WATCHED = [kind for kind in RESOURCES if kind not in ("Secret", "PodMonitor", "Event", "Lease")]
 
 
 async def watch(namespaces: list[str], workers: Workers) -> None:

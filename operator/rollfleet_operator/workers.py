@@ -65,10 +65,9 @@ class Workers:
                 continue
             if outcome is None and not inbox.versions:
                 del self._inboxes[key]
-                metrics.READY.remove(*key)
+                metrics.forget(key)
                 return
             last, failures = outcome or Outcome(), 0
-            metrics.READY.labels(*key).set(last.ready)
             await asyncio.sleep(_REST_SECONDS)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_PROGRESS_SECONDS if last.in_progress else _RESYNC_SECONDS):

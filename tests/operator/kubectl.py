@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,11 +22,13 @@ class Kubectl:
     namespace: str = "default"
 
     def __call__(self, *arguments, stdin=None, program="kubectl"):
-        command = [program, "--namespace", self.namespace, *map(str, arguments)]
-        done = subprocess.run(command, input=stdin, env=os.environ | self.environment, text=True, capture_output=True)
-        if done.returncode:
-            raise CommandError(done.stderr)
-        return done.stdout
+        return _output([program, "--namespace", self.namespace, *arguments], os.environ | self.environment, stdin)
+
+    def plugin(self, command, *arguments, **variables):
+        """`kubectl rollfleet`, which kubectl finds on the PATH."""
+        environment = os.environ | self.environment | variables
+        environment["PATH"] += f"{os.pathsep}{Path(sys.executable).parent}"
+        return _output(["kubectl", "rollfleet", command, "-n", self.namespace, *arguments], environment)
 
     def helm(self, *arguments):
         return self(*arguments, program="helm")
@@ -60,6 +63,13 @@ class Kubectl:
             return eventually(lambda: (found := self.condition(name)).get("reason") == reason and found, seconds)
         except TimeoutError:
             raise AssertionError(f"{name} did not become {reason}: {self.condition(name)}") from None
+
+
+def _output(command, environment, stdin=None):
+    done = subprocess.run(list(map(str, command)), input=stdin, env=environment, text=True, capture_output=True)
+    if done.returncode:
+        raise CommandError(done.stderr)
+    return done.stdout
 
 
 def manifest(name="fleet", labels=None, **spec):

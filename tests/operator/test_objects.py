@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rollfleet.manifest import RolloutClusterSpec, parse_cluster
-from rollfleet_operator.objects import Fleet
+from rollfleet_operator.objects import Defaults, Fleet
 from rollfleet_operator.objects.gateway import start_settings
 from tests.operator.kubectl import manifest
 from tests.operator.samples import EVERYTHING, built, fleet_of, templates
@@ -113,6 +113,18 @@ def test_pods_are_closed_by_default():
     _, anyone, prometheus = built(fleet, "NetworkPolicy")[0]["spec"]["ingress"]
     assert anyone == {"ports": [{"protocol": "TCP", "port": 8000}]}
     assert prometheus["ports"] == [{"protocol": "TCP", "port": 8080}]
+
+
+def test_prometheus_is_given_a_token_that_only_the_metrics_take():
+    assert built(fleet_of(), "PodMonitor") == []
+    fleet = Fleet(parse_cluster(manifest()), Defaults(pod_monitor_labels={"release": "monitoring"}))
+    (monitor,) = built(fleet, "PodMonitor")
+    assert monitor["metadata"]["labels"]["release"] == "monitoring"
+    credentials = monitor["spec"]["podMetricsEndpoints"][0]["authorization"]["credentials"]
+    variables = environment(fleet, "gateway")
+    takers = [name for name, value in variables.items() if credentials["key"] in str(value)]
+    assert takers == ["ROLLFLEET_METRICS_TOKEN"]
+    assert variables["ROLLFLEET_OPERATOR_TOKEN"] == variables["RAY_AUTH_TOKEN"]
 
 
 def test_queue_labels_go_to_the_ray_cluster_alone():

@@ -5,6 +5,7 @@ import time
 import urllib.request
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from rollfleet.manifest import parse_cluster
 from rollfleet_operator.objects import Fleet
@@ -154,6 +155,14 @@ def test_a_refused_object_is_named_and_does_not_stop_scaling(kubectl):
     assert "nodeSelecter" in change(kubectl, "ObjectRefused", weightStore=None, gateway=misspelt)["message"]
 
 
+def test_a_quota_that_refuses_the_token_secret_is_named(kubectl):
+    kubectl("create", "quota", "none", "--hard=secrets=0")
+    # No quota controller runs here.
+    kubectl.patch("quota", "none", {"status": {"hard": {"secrets": 0}, "used": {"secrets": 0}}}, "--subresource=status")
+    kubectl.apply(manifest())
+    assert "exceeded quota: none" in kubectl.wait_for_reason("fleet", "ObjectRefused")["message"]
+
+
 def test_a_spec_that_only_the_operator_can_fault_is_reported(kubectl):
     kubectl.apply(manifest(engineArgs={"max_num_seqs": 1, "max-num-seqs": 2}))
     assert "max_num_seqs is given twice" in kubectl.wait_for_reason("fleet", "InvalidSpec")["message"]
@@ -199,7 +208,7 @@ def test_tokens_are_made_once_and_never_shown(plane, kubectl):
         (plane.folder / "operator.log").read_text(),
     ]
     tokens = ["open-sesame", *(base64.b64decode(token).decode() for token in made.values())]
-    assert len(set(tokens)) == 3
+    assert len(set(tokens)) == 4
     assert not [token for token in tokens if token in str(shown)]
     assert kubectl.get("secret", "fleet-token")["data"] == made
 
@@ -208,5 +217,24 @@ def test_probe_and_metrics(operator, kubectl):
     settle(kubectl, manifest())
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     assert opener.open(f"{operator.url}/healthz").status == 200
-    line = f'rollfleet_operator_fleet_ready{{fleet="fleet",fleet_namespace="{kubectl.namespace}"}} 0.0'
-    assert eventually(lambda: line in opener.open(f"{operator.url}/metrics").read().decode())
+
+    def series(name, *keys):
+        families = text_string_to_metric_families(opener.open(f"{operator.url}/metrics").read().decode())
+        samples = [sample for family in families for sample in family.samples]
+        ours = [s for s in samples if s.name == name and s.labels.get("fleet_namespace") == kubectl.namespace]
+        return {tuple(sample.labels[key] for key in keys): sample.value for sample in ours}
+
+    pod = templates(Fleet(parse_cluster(manifest())))["policy"]
+    pod["metadata"] = {"name": "stray", "labels": pod["metadata"]["labels"] | {"ray.io/group": "gone"}}
+    kubectl.apply({"apiVersion": "v1", "kind": "Pod"} | pod)
+    eventually(lambda: not kubectl.get("pod", "stray"))
+    removed = series("rollfleet_operator_pods_removed_total", "cause")
+    assert (removed["PoolRemoved",], removed["NodeLost",]) == (1, 0)
+    change(kubectl, "Suspended", suspend=True)
+    assert series("rollfleet_operator_fleet_condition", "condition", "status", "reason") == {
+        ("Ready", "False", "Suspended"): 1,
+        ("Available", "False", "Suspended"): 1,
+        ("Stalled", "False", "NoFault"): 1,
+    }
+    kubectl("delete", "rolloutcluster/fleet")
+    assert eventually(lambda: not series("rollfleet_operator_fleet_condition"))

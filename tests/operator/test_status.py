@@ -6,9 +6,10 @@ from datetime import timedelta
 import pytest
 
 from rollfleet_operator.decisions.causes import Cause, find_cause
+from rollfleet_operator.decisions.events import cause_in_events, laggards
 from rollfleet_operator.decisions.pods import replicas_of
 from rollfleet_operator.decisions.status import observed_status
-from tests.operator.samples import EARLIER, LONG_AGO, NOW, engine, fleet_of, pod, report
+from tests.operator.samples import EARLIER, LONG_AGO, NOW, built, engine, fleet_of, pod, report
 
 FLEET = fleet_of(replicas=2)
 RAY = {"metadata": {"creationTimestamp": LONG_AGO}, "status": {}}
@@ -114,10 +115,43 @@ def test_an_engines_error_is_named_and_quoted(error, reason):
 
 def test_a_ray_cluster_that_nothing_acts_on_or_whose_pods_are_refused():
     def reason(created, **fields):
-        ray = {"metadata": {"creationTimestamp": created}, **fields}
+        ray = {"kind": "RayCluster", "metadata": {"name": "a", "creationTimestamp": created}, **fields}
         cause = find_cause(FLEET, ray, [], None, NOW)
         return cause and cause.reason
 
     quota = {"type": "ReplicaFailure", "status": "True", "message": 'pods "x" is forbidden: exceeded quota'}
     assert (reason(EARLIER), reason(LONG_AGO), reason(LONG_AGO, status={})) == (None, "KubeRayMissing", None)
     assert reason(EARLIER, status={"conditions": [quota]}) == "PodsRefused"
+
+
+def test_events_are_read_only_for_what_is_behind():
+    (ray,), (gateway_set,) = built(FLEET, "RayCluster"), built(FLEET, "StatefulSet")
+    ray["metadata"]["creationTimestamp"], gateway_set["status"] = LONG_AGO, {"observedGeneration": 1}
+    head, gateway = pod(FLEET, "head", "head"), pod(FLEET, "gateway", "gateway")
+
+    def unmounted(since):
+        sandbox = {"type": "PodReadyToStartContainers", "status": "False", "lastTransitionTime": since}
+        return pod(FLEET, "c", conditions=[sandbox])
+
+    assert laggards(ray, gateway_set, [head, gateway, *PODS, unmounted(EARLIER)], NOW) == []
+    assert laggards(ray, gateway_set, [head, *PODS], NOW) == [gateway_set]
+    assert laggards(ray, gateway_set, [head, gateway, PODS[0]], NOW) == [ray]
+    assert laggards(ray, gateway_set, [head, gateway, *PODS, unmounted(LONG_AGO)], NOW) == [unmounted(LONG_AGO).body]
+
+
+@pytest.mark.parametrize(
+    ("kind", "event", "reason"),
+    [
+        ("StatefulSet", "FailedCreate", "PodsRefused"),
+        ("RayCluster", "FailedToCreateService", "ObjectRefused"),
+        ("Pod", "FailedMount", "ContainerNotCreated"),
+    ],
+)
+def test_a_warning_is_the_cause_until_a_later_event(kind, event, reason):
+    subject = {"kind": kind, "metadata": {"name": "a"}}
+    warning = {"type": "Warning", "reason": event, "message": "exceeded quota", "eventTime": LONG_AGO}
+    success = {"type": "Normal", "reason": "Created", "lastTimestamp": EARLIER}
+    cause = cause_in_events(subject, [warning])
+    assert (cause.reason, "exceeded quota" in cause.message) == (reason, True)
+    assert cause_in_events(subject, [warning, success]) is None
+    assert cause_in_events(subject, [warning | {"series": {"lastObservedTime": NOW.isoformat()}}, success]) == cause

@@ -53,6 +53,9 @@ spec:
             - --prometheus-namespace={{ .Values.prometheus.namespace }}
             - --gpu-image={{ $runtime.repository }}:{{ $runtime.gpuTag | default (print .Chart.AppVersion "-gpu") }}
             - --cpu-image={{ $runtime.repository }}:{{ $runtime.cpuTag | default (print .Chart.AppVersion "-cpu") }}
+            {{- if .Values.prometheus.podMonitor.enabled }}
+            - {{ print "--pod-monitor-labels=" (toJson .Values.prometheus.podMonitor.labels) | quote }}
+            {{- end }}
             {{- range .Values.watchNamespaces }}
             - --namespace={{ . }}
             {{- end }}

@@ -33,9 +33,15 @@
 - apiGroups: [""]
   resources: [pods/status]
   verbs: [patch]
+# Only Events say why a StatefulSet's pod was refused, or why a volume cannot be mounted.
 - apiGroups: [""]
   resources: [events]
-  verbs: [create]
+  verbs: [list, create]
+{{- if .Values.prometheus.podMonitor.enabled }}
+- apiGroups: [monitoring.coreos.com]
+  resources: [podmonitors]
+  verbs: [get, create, patch]
+{{- end }}
 {{- end }}
 
 {{- define "rollfleet.leaseRules" -}}

@@ -1,13 +1,15 @@
 """Why a fleet is stuck, in the words of whichever part knows: the scheduler, a kubelet, KubeRay or the gateway."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from rollfleet.wire.status import FleetStatus
+from rollfleet_operator import labels
 from rollfleet_operator.decisions.pods import Pod, find_condition
 from rollfleet_operator.objects import Fleet, Object
+from rollfleet_operator.objects.fleet import gpu_resource
 
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
 _CREATE_FAILURES = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
@@ -36,13 +38,20 @@ KUBERAY_MISSING = Cause(
 
 
 def find_cause(
-    fleet: Fleet, ray_cluster: Object, pods: list[Pod], report: FleetStatus | None, now: datetime
+    fleet: Fleet,
+    ray_cluster: Object,
+    pods: list[Pod],
+    report: FleetStatus | None,
+    now: datetime,
+    from_events: Iterable[Cause] = (),
 ) -> Cause | None:
     """The cause nearest the root comes first."""
-    living = sorted((pod for pod in pods if not pod.deadline), key=lambda pod: (pod.role != "head", pod.name))
+    living = sorted((pod for pod in pods if not pod.deadline), key=lambda pod: (pod.role != labels.HEAD, pod.name))
     causes = [
-        *_ray_cluster_causes(ray_cluster, now),
+        *_refused_ray_pods(ray_cluster),
         *(cause for pod in living for cause in _pod_causes(fleet, pod)),
+        *from_events,
+        *_kuberay_silent(ray_cluster, now),
         *_engine_causes(report),
     ]
     return next(iter(causes), None)
@@ -53,11 +62,19 @@ def failure(text: str, subject: str, otherwise: str) -> Cause:
     return Cause(reason, f"{subject}: {text}")
 
 
-def _ray_cluster_causes(ray_cluster: Object, now: datetime) -> Iterator[Cause]:
+def pods_refused(owner: Object, message: str) -> Cause:
+    # Each try has a new pod name, which would make a new message each time.
+    why = re.sub(r'(?si)^.*\bpods? "[^"]*" is ', "", message)
+    return Cause("PodsRefused", f"A pod of {owner['kind']} {owner['metadata']['name']} was refused: {why}")
+
+
+def _refused_ray_pods(ray_cluster: Object) -> Iterator[Cause]:
     refusal = find_condition(ray_cluster, "ReplicaFailure")
     if refusal.get("status") == "True":
-        # Each try has a new pod name, which would make a new message each time.
-        yield Cause("PodsRefused", re.sub(r'pods "[^"]*"', "a pod", refusal["message"]))
+        yield pods_refused(ray_cluster, refusal["message"])
+
+
+def _kuberay_silent(ray_cluster: Object, now: datetime) -> Iterator[Cause]:
     age = now - datetime.fromisoformat(ray_cluster["metadata"]["creationTimestamp"])
     if "status" not in ray_cluster and age > _KUBERAY_PATIENCE:
         yield Cause(
@@ -71,7 +88,7 @@ def _pod_causes(fleet: Fleet, pod: Pod) -> Iterator[Cause]:
     scheduled = pod.condition("PodScheduled")
     if scheduled.get("reason") == "Unschedulable":
         message = scheduled.get("message", "").partition(" preemption:")[0]
-        gpus = {f"Insufficient {pool.gpu_resource_name or 'nvidia.com/gpu'}" for pool in fleet.pools}
+        gpus = {f"Insufficient {gpu_resource(pool)}" for pool in fleet.pools}
         reason = "InsufficientGPUs" if any(shortage in message for shortage in gpus) else "Unschedulable"
         yield Cause(reason, f"Pod {pod.name} cannot be scheduled: {message}")
     for container in pod.status.get("initContainerStatuses", []) + pod.status.get("containerStatuses", []):

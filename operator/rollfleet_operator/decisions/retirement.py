@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 
 from rollfleet.manifest import PoolSpec
 from rollfleet_operator import labels
+from rollfleet_operator.decisions.causes import Cause
 from rollfleet_operator.decisions.pods import Pod, Replica
 from rollfleet_operator.objects import Fleet, Object
 from rollfleet_operator.objects.fleet import GroupSize, group_name
@@ -19,16 +20,24 @@ _DRAIN_DEADLINE = timedelta(minutes=10)
 _BEYOND_REPAIR = 3
 _OVERDUE = timedelta(seconds=30)
 
+_SCALED_DOWN = Cause("ScaledDown", "the pool was scaled down")
+_SETTINGS_CHANGED = Cause("SettingsChanged", "its settings have changed")
+_ENGINE_FAILING = Cause("EngineFailing", "its engine keeps failing while others serve")
+_POOL_REMOVED = Cause("PoolRemoved", "its pool is gone")
+NODE_LOST = Cause("NodeLost", "its node is silent")
+FLEET_RESTARTED = Cause("FleetRestarted", "its image, head or token has changed")
+REMOVAL_CAUSES = (_SCALED_DOWN, _SETTINGS_CHANGED, _ENGINE_FAILING, _POOL_REMOVED, NODE_LOST, FLEET_RESTARTED)
+
 
 @dataclass(frozen=True)
 class Retirement:
     replica: Replica
-    why: str
+    why: Cause
 
 
 def choose_retirements(fleet: Fleet, replicas: list[Replica], *, reported: bool) -> list[Retirement]:
     """`reported` is whether the gateway answered. If not, nothing is known about the engines."""
-    chosen = [Retirement(replica, "its pool is gone") for replica in strays(fleet, replicas) if replica.staying]
+    chosen = [Retirement(replica, _POOL_REMOVED) for replica in strays(fleet, replicas) if replica.staying]
     for pool in fleet.pools:
         chosen += _retire_from_pool(pool, fleet.revisions[pool.name], members(pool, replicas), reported)
     return chosen
@@ -49,7 +58,7 @@ def _retire_from_pool(pool: PoolSpec, revision: str, replicas: list[Replica], re
 
     staying = sorted((replica for replica in replicas if replica.staying), key=worth)
     if surplus := staying[: max(len(staying) - pool.replicas, 0)]:
-        return [Retirement(replica, "the pool was scaled down") for replica in surplus]
+        return [Retirement(replica, _SCALED_DOWN) for replica in surplus]
 
     outdated = [replica for replica in staying if not current(replica)]
     settled = len(replicas) == pool.replicas and all(replica.staying and replica.serving for replica in replicas)
@@ -59,8 +68,8 @@ def _retire_from_pool(pool: PoolSpec, revision: str, replicas: list[Replica], re
     proven = any(replica.serving and current(replica) for replica in staying)
     broken = [replica for replica in staying if proven and current(replica) and replica.failures >= _BEYOND_REPAIR]
     return [
-        *(Retirement(replica, "its settings have changed") for replica in replaced),
-        *(Retirement(replica, "its engine keeps failing while others serve") for replica in broken),
+        *(Retirement(replica, _SETTINGS_CHANGED) for replica in replaced),
+        *(Retirement(replica, _ENGINE_FAILING) for replica in broken),
     ]
 
 

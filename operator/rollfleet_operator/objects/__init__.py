@@ -6,6 +6,7 @@ from rollfleet_operator.objects.claims import claims
 from rollfleet_operator.objects.configuration import config_map
 from rollfleet_operator.objects.fleet import Defaults, Fleet, Object
 from rollfleet_operator.objects.gateway import gateway_set
+from rollfleet_operator.objects.monitors import pod_monitors
 from rollfleet_operator.objects.network import network_policy, service, trainer_policies
 from rollfleet_operator.objects.ray_cluster import ray_cluster
 from rollfleet_operator.objects.tokens import token_secret
@@ -25,6 +26,7 @@ def build_objects(fleet: Fleet) -> list[Object]:
         service(fleet),
         gateway_set(fleet),
         *disruption_budgets(fleet),
+        *pod_monitors(fleet),
     ]
 
 

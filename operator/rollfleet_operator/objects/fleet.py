@@ -30,6 +30,8 @@ class Defaults:
     gpu_image: str = f"localhost/rollfleet-runtime:{_RELEASE}-gpu"
     cpu_image: str = f"localhost/rollfleet-runtime:{_RELEASE}-cpu"
     prometheus_namespace: str = "monitoring"
+    # None: fleets get no PodMonitor.
+    pod_monitor_labels: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,10 @@ class Fleet:
     def reference(self) -> Object:
         cluster = self.cluster
         return {"apiVersion": cluster.api_version, "kind": cluster.kind, "name": self.name, "uid": cluster.metadata.uid}
+
+
+def gpu_resource(pool: PoolSpec) -> str:
+    return pool.gpu_resource_name or "nvidia.com/gpu"
 
 
 def group_name(pool: PoolSpec) -> str:

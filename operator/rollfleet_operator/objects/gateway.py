@@ -9,12 +9,14 @@ from rollfleet_operator.objects.fleet import GATEWAY_PORT, Fleet, Object, digest
 from rollfleet_operator.objects.pods import (
     NO_GPUS,
     OBJECT_STORE_BYTES,
+    from_secret,
     layer,
     model_access,
     mount,
     pod_template,
     shared_memory,
 )
+from rollfleet_operator.objects.tokens import METRICS_TOKEN, RAY_TOKEN
 
 _CONFIG = "/etc/rollfleet"
 _STATE = "/var/lib/rollfleet"
@@ -73,7 +75,11 @@ def _template(fleet: Fleet) -> Object:
             f"--url={fleet.url}",
         ],
         ports=[{"name": "http", "containerPort": GATEWAY_PORT, "protocol": "TCP"}],
-        env=[NO_GPUS],
+        env=[
+            NO_GPUS,
+            from_secret("ROLLFLEET_OPERATOR_TOKEN", fleet.secret_name, RAY_TOKEN),
+            from_secret("ROLLFLEET_METRICS_TOKEN", fleet.secret_name, METRICS_TOKEN, optional=True),
+        ],
         envFrom=[{"secretRef": {"name": secret}}] if secret else [],
         **_PROBES,
     )

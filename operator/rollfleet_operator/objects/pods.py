@@ -65,8 +65,8 @@ def from_field(name: str, path: str) -> Object:
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
 
 
-def from_secret(name: str, secret: str, key: str) -> Object:
-    return {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+def from_secret(name: str, secret: str, key: str, **options: bool) -> Object:
+    return {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key, **options}}}
 
 
 def model_access(fleet: Fleet, role: str) -> list[Object]:

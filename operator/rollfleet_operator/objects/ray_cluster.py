@@ -11,7 +11,7 @@ from rollfleet.wire.status import POD_LABEL, REPLICA_LABEL
 from rollfleet_operator import labels
 from rollfleet_operator.labels import ENGINE, HEAD, RECEIVER
 from rollfleet_operator.objects.configuration import RAY_BOOTSTRAP
-from rollfleet_operator.objects.fleet import Fleet, GroupSize, Object, group_name
+from rollfleet_operator.objects.fleet import Fleet, GroupSize, Object, gpu_resource, group_name
 from rollfleet_operator.objects.pods import (
     HOME,
     NO_GPUS,
@@ -115,7 +115,7 @@ def _engine_template(fleet: Fleet, pool: PoolSpec, gpus: int) -> Object:
     layers = [
         layer(ENGINE, env=env, **_PROBES),
         {} if pool is fleet.receiver else layer(ENGINE, pod, lifecycle=drain),
-        _gpus(pool.gpu_resource_name or "nvidia.com/gpu", gpus) if gpus else layer(ENGINE, env=[NO_GPUS]),
+        _gpus(gpu_resource(pool), gpus) if gpus else layer(ENGINE, env=[NO_GPUS]),
         shared_memory(ENGINE, pool.shared_memory or f"{_SHARED_MEMORY_GIB_PER_RANK * pool.ranks_per_host}Gi"),
         *model_access(fleet, ENGINE),
     ]

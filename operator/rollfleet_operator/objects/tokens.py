@@ -1,12 +1,14 @@
-"""The Secret that holds the clients' token and Ray's. They differ, since Ray's allows running any code."""
+"""The Secret that holds a fleet's tokens. They differ, since Ray's allows running any code and Prometheus' nothing."""
 
 from base64 import b64encode
 
 from rollfleet_operator.objects.fleet import Fleet, Object
 
 CLIENT_TOKEN = "token"
-# KubeRay reads this key.
+# KubeRay reads this key. The operator also proves itself to the gateway with it.
 RAY_TOKEN = "auth_token"
+METRICS_TOKEN = "metrics_token"
+TOKENS = (CLIENT_TOKEN, RAY_TOKEN, METRICS_TOKEN)
 
 
 def token_secret(fleet: Fleet, tokens: dict[str, str]) -> Object:
