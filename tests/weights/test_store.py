@@ -3,8 +3,6 @@
 import asyncio
 import json
 import shutil
-import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,7 +19,7 @@ from rollfleet.weights import api
 from rollfleet_runtime.weights import history
 from rollfleet_runtime.weights.files import Files
 from tests.support.architectures import save_checkpoint
-from tests.support.conda import installed
+from tests.support.minio import BUCKET, minio_server
 from tests.weights.bare import TOKEN, BareEngine, bare_fleet
 from tests.weights.test_publishing import NORM, assert_serves, weights
 
@@ -29,24 +27,11 @@ from tests.weights.test_publishing import NORM, assert_serves, weights
 @pytest.fixture
 def bucket(monkeypatch, tmp_path):
     """A bucket of a real MinIO server."""
-    minio = installed("minio", ["minio-server=2025.01.20.14.49.07"]) / "minio"
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    (tmp_path / "minio/weights").mkdir(parents=True)
-    settings = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "password", "MINIO_UPDATE": "off"}
-    settings |= {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "password", "MINIO_BROWSER": "off"}
-    for name, value in (
-        settings | {"AWS_ENDPOINT_URL": f"http://{address}", "AWS_EC2_METADATA_DISABLED": "true"}
-    ).items():
-        monkeypatch.setenv(name, value)
-    S3FileSystem.clear_instance_cache()
-    command = [minio, "server", "--address", address, "--certs-dir", tmp_path / "certs", tmp_path / "minio"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
-        try:
-            assert any("API:" in line for line in server.stdout)
-            yield "s3://weights/run"
-        finally:
-            server.kill()
+    with minio_server(tmp_path) as variables:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        S3FileSystem.clear_instance_cache()
+        yield f"{BUCKET}/run"
 
 
 def command(fleet, *words):
