@@ -15,9 +15,10 @@ from rollfleet.errors import (
 )
 
 if TYPE_CHECKING:
+    from rollfleet.batches import Batch
     from rollfleet.client import AsyncClient, Client
     from rollfleet.prompts import Prompt
-    from rollfleet.results import Batch, Group, Groups, Sample
+    from rollfleet.results import Group, Groups, Sample
     from rollfleet.sessions import Trajectory
     from rollfleet.streams import AsyncStream, Stream
     from rollfleet.wire.sessions import Session
@@ -48,9 +49,10 @@ __all__ = [
 
 # Loaded on first use, so that commands and helper processes start without aiohttp and NumPy.
 _HOMES = {
+    "batches": ("Batch",),
     "client": ("AsyncClient", "Client"),
     "prompts": ("Prompt",),
-    "results": ("Batch", "Group", "Groups", "Sample"),
+    "results": ("Group", "Groups", "Sample"),
     "sessions": ("Trajectory",),
     "streams": ("AsyncStream", "Stream"),
     "wire.sessions": ("Session",),

@@ -16,9 +16,9 @@ import aiohttp
 import msgspec
 
 from rollfleet.errors import InvalidRequestError, RollfleetError, UnavailableError
+from rollfleet.loop_thread import CLOSED
 from rollfleet.results import Group, read_group
-from rollfleet.transport import CONNECTION_ERRORS, Retries, Transport
-from rollfleet.wire.failure import error_from_reply
+from rollfleet.transport import CHECK_THE_URL, CONNECTION_ERRORS, Retries, Transport
 from rollfleet.wire.limits import MAX_BODY_BYTES
 from rollfleet.wire.samples import SAMPLES_PATH, TICK_S, Ask, Closing, Finished, Refused, Reply, Tick
 
@@ -60,6 +60,8 @@ class Channel:
     """Lives on the transport's loop."""
 
     def __init__(self, transport: Transport, pool: str) -> None:
+        if not isinstance(pool, str):
+            raise InvalidRequestError(f"pool must be the name of a pool, not {pool!r}.")
         self.answers: deque[Answer] = deque()
         self.tick: Tick | None = None
         self._transport = transport
@@ -81,7 +83,7 @@ class Channel:
     async def changed(self) -> None:
         """Wait for an answer or a tick. Raises once the channel has given up."""
         if self._task.cancelled():
-            raise InvalidRequestError("This client is closed.")
+            raise InvalidRequestError(CLOSED)
         if self._task.done():
             self._task.result()
         await self._changed.wait()
@@ -120,7 +122,8 @@ class Channel:
                     async with asyncio.timeout(_CLOSE_S):
                         await socket.close()
         except aiohttp.WSServerHandshakeError as error:
-            raise error_from_reply(error.status, f"{transport.url} opened no WebSocket".encode()) from None
+            problem = f"{transport.url} opened no WebSocket. {CHECK_THE_URL}, and that any proxy passes WebSockets."
+            raise transport.refusal(error.status, problem.encode()) from None
         except (*CONNECTION_ERRORS, aiohttp.ClientResponseError, TimeoutError) as error:
             raise transport.unreachable(error) from error
         raise transport.unreachable(ConnectionError("the gateway closed the connection"))

@@ -9,12 +9,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 from urllib.parse import quote, urlencode
 
-import msgspec
-
 from rollfleet.channel import Channel, Question, answer_all
 from rollfleet.errors import InvalidRequestError
 from rollfleet.feed import Feed, VersionWatch
-from rollfleet.prompts import AskMaker, PromptLike, refuse_lone_prompt
+from rollfleet.prompts import AskMaker, PromptLike, check_prompts
+from rollfleet.pytorch import require_torch
 from rollfleet.results import Groups
 from rollfleet.sessions import Trajectory, open_session, trajectory
 from rollfleet.staleness import StalenessBudget
@@ -54,10 +53,10 @@ class _Calls:
         return [sample.scores or [] for sample in (await self._generate(pool, questions)).samples]
 
     async def _status(self) -> FleetStatus:
-        return msgspec.json.decode(await self._transport.request("GET", "/v1/status"), type=FleetStatus)
+        return await self._transport.fetch(FleetStatus, "GET", "/v1/status")
 
     async def _drain(self, engine: str) -> None:
-        await self._transport.request("POST", f"/v1/engines/{quote(engine, safe='')}/drain")
+        await self._transport.request("POST", f"/v1/engines/{quote(str(engine), safe='')}/drain")
 
     async def _change_sleep(self, route: str, **arguments: object) -> None:
         given = {name: value for name, value in arguments.items() if value is not None}
@@ -122,7 +121,7 @@ class _Calls:
 
 
 def _questions(prompts: Iterable[PromptLike], arguments: Mapping[str, Any] | None) -> list[Question]:
-    refuse_lone_prompt(prompts)
+    check_prompts(prompts)
     maker = AskMaker(arguments)
     return [Question.of(*maker.make(index, prompt)) for index, prompt in enumerate(prompts)]
 
@@ -143,7 +142,7 @@ class Client(_Calls):
         **sampling: Any,
     ) -> Stream:
         """Groups as they finish. No token of one is more than `max_staleness` versions old when it is handed over."""
-        refuse_lone_prompt(prompts)
+        check_prompts(prompts)
         maker = AskMaker(sampling)
         feed = self._feed(pool, maker, max_staleness, groups_per_version, max_in_flight)
         return Stream(self._transport, feed, maker, prompts)
@@ -158,6 +157,7 @@ class Client(_Calls):
     def publish(self, source: Any, *, wait: Literal[False], **options: Any) -> Future[int]: ...
     def publish(self, source: Any, *, wait: bool = True, **options: Any) -> int | Future[int]:
         """Make `source` the next version. With `wait=False`, returns a future once its weights may change again."""
+        require_torch("publish")
         published = self._publish(source, wait, options)
         return published.result() if wait else published
 
@@ -214,7 +214,7 @@ class AsyncClient(_Calls):
         max_in_flight: int | None = None,
         **sampling: Any,
     ) -> AsyncStream:
-        refuse_lone_prompt(prompts)
+        check_prompts(prompts)
         maker = AskMaker(sampling)
         feed = self._feed(pool, maker, max_staleness, groups_per_version, max_in_flight)
         return AsyncStream(self._transport, feed, maker, prompts)
@@ -227,6 +227,7 @@ class AsyncClient(_Calls):
     @overload
     async def publish(self, source: Any, *, wait: Literal[False], **options: Any) -> asyncio.Future[int]: ...
     async def publish(self, source: Any, *, wait: bool = True, **options: Any) -> int | asyncio.Future[int]:
+        require_torch("publish")
         import torch
 
         # A new thread starts on device 0 and the default stream, where it would race with the trainer's kernels.

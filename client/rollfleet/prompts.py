@@ -1,12 +1,15 @@
 """Prompts and sampling arguments as users write them, checked and turned into wire messages."""
 
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
+from numbers import Integral
 from typing import Any
 
 import msgspec
-import numpy as np
 
+from rollfleet.batches import INT32, as_array
 from rollfleet.errors import InvalidRequestError
 from rollfleet.wire.samples import Ask, Chat, Text
 from rollfleet.wire.sampling import Sampling
@@ -30,6 +33,11 @@ class Prompt:
     """Sampling arguments that override those of the call."""
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """Passed to the chat template, such as `tools` or `enable_thinking`."""
+
+    def __post_init__(self) -> None:
+        for name in ("sampling", "chat_template_kwargs"):
+            if not isinstance(value := getattr(self, name), Mapping | None):
+                raise InvalidRequestError(f"A prompt's {name} must be a dict, not {type(value).__name__}.")
 
 
 PromptLike = Prompt | Content
@@ -57,15 +65,26 @@ class AskMaker:
             raise InvalidRequestError(f"Prompt {index}: {error}") from None
 
 
-def refuse_lone_prompt(prompts: object) -> None:
-    """Iterating over a string would sample from each of its characters."""
-    if isinstance(prompts, str | bytes | Prompt | Mapping):
-        raise InvalidRequestError("Pass a list of prompts, even for one prompt.")
+def check_prompts(prompts: object) -> None:
+    # Iterating over a string would sample from each of its characters.
+    if isinstance(prompts, str | bytes | Prompt | Mapping) or not _iterable(prompts):
+        raise InvalidRequestError(f"Pass a list of prompts, even for one prompt, not {type(prompts).__name__}.")
+
+
+def _iterable(prompts: object) -> bool:
+    """A dataset may offer nothing but indexing."""
+    return isinstance(prompts, Iterable | AsyncIterable) or hasattr(prompts, "__getitem__")
 
 
 def _sampling(arguments: Mapping[str, Any]) -> Sampling:
+    given = {name: value for name, value in arguments.items() if value is not None}
+    known = Sampling.__struct_fields__
+    if unknown := given.keys() - known:
+        name = min(map(str, unknown))
+        advice = [f"Did you mean `{close}`?" for close in get_close_matches(name, known, n=1)]
+        advice.append(f"The arguments are: {', '.join(known)}.")
+        raise InvalidRequestError(f"Bad sampling argument: unknown field `{name}`. {advice[0]}")
     try:
-        given = {name: value for name, value in arguments.items() if value is not None}
         plain = msgspec.to_builtins(given, enc_hook=_plain_value, str_keys=True)
         return msgspec.convert(plain, Sampling, str_keys=True)
     except (msgspec.ValidationError, TypeError, OverflowError) as error:
@@ -83,14 +102,15 @@ def _content(prompt: Prompt) -> bytes | Text | Chat:
     if hasattr(content, "tolist"):
         content = content.tolist()
     if not isinstance(content, str | list | tuple | range):
-        raise InvalidRequestError(f"expected token ids, a string or chat messages, not {type(content).__name__}.")
+        problem = f"expected token ids, a string or chat messages, not {type(content).__name__}."
+        raise InvalidRequestError(f"{problem} One prompt alone also goes in a list of prompts.")
     if not content:
         raise InvalidRequestError("it is empty.")
     if isinstance(content, str):
         return Text(content)
     if isinstance(content[0], Mapping):
         try:
-            chat = {"messages": content, "template_kwargs": dict(prompt.chat_template_kwargs)}
+            chat = {"messages": content, "template_kwargs": dict(prompt.chat_template_kwargs or {})}
             return msgspec.convert(msgspec.to_builtins(chat), Chat)
         except (msgspec.ValidationError, TypeError) as error:
             raise InvalidRequestError(f"bad chat messages (send an image as a data: URL): {error}") from None
@@ -98,12 +118,14 @@ def _content(prompt: Prompt) -> bytes | Text | Chat:
 
 
 def _token_ids(content: Sequence[Any]) -> bytes:
+    if isinstance(content[0], bool):
+        raise InvalidRequestError("it holds booleans, as a mask does. Pass the token ids.")
     try:
-        ids = np.asarray(content)
-    except ValueError:
-        raise InvalidRequestError("token ids must be a flat list of integers.") from None
-    if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise InvalidRequestError("token ids must be a flat list of integers.")
-    if (outside := ids[(ids < 0) | (ids >= 2**31)]).size:
-        raise InvalidRequestError(f"token id {outside[0]} is outside the vocabulary.")
-    return ids.astype("<i4").tobytes()
+        ids = as_array(content, INT32)
+    except (struct.error, TypeError):
+        if not all(isinstance(token, Integral) for token in content):
+            raise InvalidRequestError("token ids must be a flat list of integers.") from None
+        raise InvalidRequestError(f"token id {max(content, key=abs)} is outside the vocabulary.") from None
+    if (lowest := ids.min()) < 0:
+        raise InvalidRequestError(f"token id {lowest} is outside the vocabulary.")
+    return ids.tobytes()

@@ -1,22 +1,53 @@
-"""What sampling returns: samples, their groups, and padded tensors to train on."""
+"""What sampling returns: samples and their groups."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, overload
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rollfleet.wire.samples import Array, Completion, Finished
+from rollfleet.batches import FLOAT32, INT32, Batch, Row, as_array, pad_rows
+from rollfleet.wire.samples import Array, Completion, Finished, Tokens
 
 if TYPE_CHECKING:
     import torch
 
 _COMPLETION = msgspec.msgpack.Decoder(Completion)
+_COLUMNS = {"token_ids": INT32, "logprobs": FLOAT32, "versions": INT32}
+
+
+class _Packed:
+    """Makes a column into a list when it is first read, which `to_tensors` never does.
+
+    Lists take seven times the memory of what arrives, and making them would be most of a client's work.
+    """
+
+    __slots__ = ("_packed",)
+    _packed: dict[str, bytes]
+
+    def _pack(self, tokens: Tokens) -> None:
+        self._packed = {"token_ids": tokens.ids, "logprobs": tokens.logprobs, "versions": tokens.versions}
+        for name in self._packed:
+            delattr(self, name)
+
+    def _column(self, name: str) -> NDArray[Any]:
+        try:
+            # Once there is a list, its owner may have changed it.
+            return as_array(object.__getattribute__(self, name), _COLUMNS[name])
+        except AttributeError:
+            return np.frombuffer(self._packed[name], _COLUMNS[name])
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name in _COLUMNS:
+                setattr(self, name, self._column(name).tolist())
+            return object.__getattribute__(self, name)
 
 
 @dataclass(slots=True)
-class Sample:
+class Sample(_Packed):
     """One completion. `token_ids`, `logprobs`, `versions` and `top_logprobs` have an entry per generated token."""
 
     token_ids: list[int]
@@ -32,6 +63,8 @@ class Sample:
     routed_experts: NDArray[Any] | None = field(default=None, compare=False)
     """[tokens, layers, experts per token], for the prompt and every generated token but the last."""
     scores: list[float] | None = None
+    sampling_mask: list[list[int]] | None = None
+    """For each token, the ids that it was sampled from. Needs `return_sampling_mask` in the pool's engineArgs."""
 
 
 @dataclass(slots=True)
@@ -46,23 +79,8 @@ class Group:
 
     @property
     def oldest_version(self) -> int:
-        return min((sample.versions[0] for sample in self.samples if sample.versions), default=0)
-
-
-@dataclass(frozen=True)
-class Batch:
-    """A row per sample: its prompt, its generated tokens, then padding. Each value lines up with `input_ids`."""
-
-    input_ids: "torch.Tensor"
-    attention_mask: "torch.Tensor"
-    mask: "torch.Tensor"
-    """True on generated tokens."""
-    logprobs: "torch.Tensor"
-    """0 outside `mask`."""
-    versions: "torch.Tensor"
-    """-1 outside `mask`."""
-    group_index: "torch.Tensor"
-    """For each row, its group's position in `Groups`."""
+        columns = (sample._column("versions") for sample in self.samples)
+        return min((int(versions[0]) for versions in columns if len(versions)), default=0)
 
 
 class Groups(list[Group]):
@@ -72,45 +90,32 @@ class Groups(list[Group]):
         return [sample for group in self for sample in group.samples]
 
     def to_tensors(self, pad_token_id: int = 0, device: "torch.device | str" = "cpu") -> Batch:
-        import torch
+        rows: list[Row] = []
+        for position, group in enumerate(self):
+            prompt = as_array(group.prompt_token_ids, INT32)
+            rows += (Row(position, prompt, *map(sample._column, _COLUMNS)) for sample in group.samples)
+        return pad_rows(rows, pad_token_id, device)
 
-        owners = [position for position, group in enumerate(self) for _ in group.samples]
-        prompts = [np.array(group.prompt_token_ids, np.int64) for group in self]
-        samples = self.samples
-        starts = np.array([len(prompts[owner]) for owner in owners], np.int64)
-        ends = starts + np.array([len(sample.token_ids) for sample in samples], np.int64)
-        shape = (len(samples), int(ends.max(initial=0)))
-        ids = np.full(shape, pad_token_id, np.int64)
-        logprobs = np.zeros(shape, np.float32)
-        versions = np.full(shape, -1, np.int64)
-        for row, (owner, sample, start, end) in enumerate(zip(owners, samples, starts, ends, strict=True)):
-            ids[row, :start] = prompts[owner]
-            ids[row, start:end] = sample.token_ids
-            logprobs[row, start:end] = sample.logprobs
-            versions[row, start:end] = sample.versions
-        attention = (np.arange(shape[1]) < ends[:, None]).astype(np.int64)
-        arrays = (ids, attention, versions >= 0, logprobs, versions, np.array(owners, np.int64))
-        return Batch(*(torch.from_numpy(array).to(device) for array in arrays))
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Group: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Groups": ...
+    def __getitem__(self, index: SupportsIndex | slice) -> "Group | Groups":
+        return Groups(super().__getitem__(index)) if isinstance(index, slice) else super().__getitem__(index)
 
 
 def read_group(finished: Finished, prompt_ids: bytes, metadata: Any) -> Group:
     samples = [_read_sample(_COMPLETION.decode(raw)) for raw in finished.completions]
-    return Group(finished.index, np.frombuffer(prompt_ids, "<i4").tolist(), samples, metadata)
+    return Group(finished.index, np.frombuffer(prompt_ids, INT32).tolist(), samples, metadata)
 
 
 def _read_sample(completion: Completion) -> Sample:
     tokens = completion.tokens
-    sample = Sample(
-        np.frombuffer(tokens.ids, "<i4").tolist(),
-        np.frombuffer(tokens.logprobs, "<f4").tolist(),
-        np.frombuffer(tokens.versions, "<i4").tolist(),
-        completion.finish_reason,
-        completion.stop_reason,
-        completion.text,
-    )
+    sample = Sample([], [], [], completion.finish_reason, completion.stop_reason, completion.text)
+    sample._pack(tokens)
     if tokens.top_ids:
-        ids = np.frombuffer(tokens.top_ids, "<i4").reshape(len(tokens), -1)
-        sample.top_logprobs = _alternatives(ids, np.frombuffer(tokens.top_logprobs, "<f4").reshape(ids.shape))
+        ids = np.frombuffer(tokens.top_ids, INT32).reshape(len(tokens), -1)
+        sample.top_logprobs = _alternatives(ids, np.frombuffer(tokens.top_logprobs, FLOAT32).reshape(ids.shape))
     if completion.prompt_ids and completion.prompt_logprobs:
         ids, logprobs = _read_array(completion.prompt_ids), _read_array(completion.prompt_logprobs)
         sample.prompt_logprobs = [None, *logprobs[:, 0].tolist()]

@@ -1,11 +1,12 @@
 """Sessions: an agent chats through one, and the trainer fetches the trajectory that it left."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, SupportsFloat
 from urllib.parse import quote
 
 import msgspec
 
-from rollfleet.results import Batch
+from rollfleet.batches import FLOAT32, INT32, Batch, Row, as_array, pad_rows
+from rollfleet.errors import InvalidRequestError
 from rollfleet.transport import Transport
 from rollfleet.wire.sessions import SESSIONS_PATH, OpenSession, Segments, Session
 
@@ -16,30 +17,25 @@ if TYPE_CHECKING:
 class Trajectory(Segments):
     def to_tensors(self, pad_token_id: int = 0, device: "torch.device | str" = "cpu") -> Batch:
         """A row for each segment."""
-        import torch
-
-        shape = (len(self.segments), max((len(segment.mask) for segment in self.segments), default=0))
-        ids, versions = torch.full(shape, pad_token_id), torch.full(shape, -1)
-        attention, logprobs = torch.zeros(shape, dtype=torch.int64), torch.zeros(shape, dtype=torch.float32)
-        for row, segment in enumerate(self.segments):
-            used = slice(len(segment.mask))
-            ids[row, used], attention[row, used] = torch.tensor(segment.token_ids), 1
-            logprobs[row, used], versions[row, used] = torch.tensor(segment.logprobs), torch.tensor(segment.versions)
-        tensors = (ids, attention, versions >= 0, logprobs, versions, torch.zeros(shape[0], dtype=torch.int64))
-        return Batch(*(tensor.to(device) for tensor in tensors))
+        rows = []
+        for segment in self.segments:
+            ids, versions = as_array(segment.token_ids, INT32), as_array(segment.versions, INT32)
+            rows.append(Row(0, ids[:0], ids, as_array(segment.logprobs, FLOAT32), versions))
+        return pad_rows(rows, pad_token_id, device)
 
 
 async def open_session(transport: Transport, ttl: float) -> Session:
-    reply = await transport.request("POST", SESSIONS_PATH, msgspec.json.encode(OpenSession(ttl)))
-    name = msgspec.json.decode(reply, type=Session).id
+    if not isinstance(ttl, SupportsFloat):
+        raise InvalidRequestError(f"ttl must be a number of seconds, not {ttl!r}.")
+    name = (await transport.fetch(Session, "POST", SESSIONS_PATH, msgspec.json.encode(OpenSession(float(ttl))))).id
     # Behind a proxy, the gateway does not know how it is reached.
     return Session(name, transport.url + _path(name))
 
 
 async def trajectory(transport: Transport, session: Session | str, close: bool) -> Trajectory:
     """Fetched first and closed after, so that a lost reply loses nothing."""
-    path = _path(session if isinstance(session, str) else session.id)
-    fetched = msgspec.json.decode(await transport.request("GET", path), type=Trajectory)
+    path = _path(session.id if isinstance(session, Session) else str(session))
+    fetched = await transport.fetch(Trajectory, "GET", path)
     if close:
         await transport.request("DELETE", path)
     return fetched

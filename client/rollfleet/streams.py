@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from itertools import islice
-from typing import Self
+from typing import Self, SupportsIndex
 
 from rollfleet.channel import Question
+from rollfleet.errors import InvalidRequestError
 from rollfleet.feed import Feed, Hungry
 from rollfleet.prompts import AskMaker, PromptLike
 from rollfleet.results import Group, Groups
@@ -34,6 +35,8 @@ class _Stream:
 
     async def _gather(self, count: int) -> Hungry | None:
         """On the transport's loop: gather until `count` groups are there, the stream ends, or prompts are needed."""
+        if not (isinstance(count, SupportsIndex) and count >= 0):
+            raise InvalidRequestError(f"take needs a whole number of groups, not {count!r}.")
         while len(self._gathered) < count:
             offered, self._offered = self._offered, []
             step = await self._feed.advance(offered, self._exhausted, count - len(self._gathered))
@@ -48,7 +51,7 @@ class _Stream:
         return groups
 
     def __del__(self) -> None:
-        if not self._transport.loop.is_closed():
+        if self._transport.is_open:
             self._transport.submit(self._feed.close())
 
 
@@ -69,7 +72,7 @@ class Stream(_Stream):
         return self._hand_over(count)
 
     def close(self) -> None:
-        if not self._transport.loop.is_closed():
+        if self._transport.is_open:
             self._transport.run(self._feed.close())
 
     def __iter__(self) -> Self:
@@ -111,7 +114,7 @@ class AsyncStream(_Stream):
         return self._hand_over(count)
 
     async def close(self) -> None:
-        if not self._transport.loop.is_closed():
+        if self._transport.is_open:
             await asyncio.wrap_future(self._transport.submit(self._feed.close()))
 
     def __aiter__(self) -> Self:

@@ -1,69 +1,74 @@
-"""HTTP to one gateway, on an event loop in a thread of its own.
-
-Every coroutine here runs on `Transport.loop`, so uploads and samples go on while the caller trains.
-"""
+"""HTTP to one gateway, with retries. Every coroutine here runs on `Transport.loop`."""
 
 import asyncio
-import os
-import threading
+import weakref
 from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
-from urllib.parse import unquote, urlsplit
+from functools import cached_property
+from typing import Any, SupportsFloat, TypeVar
 
 import aiohttp
+import msgspec
 
-from rollfleet.errors import AuthenticationError, InvalidRequestError, UnavailableError
+from rollfleet.address import WHERE_TOKENS_ARE, resolve_address
+from rollfleet.errors import AuthenticationError, InvalidRequestError, RollfleetError, UnavailableError
+from rollfleet.loop_thread import LoopThread
 from rollfleet.wire.failure import error_from_reply
 
 T = TypeVar("T")
 
-DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_TIMEOUT_S = 900.0
 # A gateway that has never answered is more likely a wrong URL than a restart.
 FIRST_CONTACT_S = 10.0
 CONNECTION_ERRORS = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, ConnectionError)
+CHECK_THE_URL = "Check that the URL is a Rollfleet gateway's, with no /v1 at its end"
+_FINALIZER_S = 1.0
 
 
 class Transport:
     """`timeout` bounds, in seconds, a request and the wait for a fleet that cannot work."""
 
     def __init__(self, url: str | None = None, token: str | None = None, timeout: float = DEFAULT_TIMEOUT_S) -> None:
-        self.url, password = _split_url((url or os.environ.get("ROLLFLEET_URL") or DEFAULT_URL).strip())
-        self.token = (token or password or os.environ.get("ROLLFLEET_TOKEN", "")).strip()
-        if not self.token or not self.token.isprintable():
-            raise AuthenticationError("A one-line token is needed: pass one, or set ROLLFLEET_TOKEN.")
-        self.timeout = timeout
+        self.url, self.token = resolve_address(url, token)
+        if not (isinstance(timeout, SupportsFloat) and timeout > 0):
+            raise InvalidRequestError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+        self.timeout = float(timeout)
         self.reached = False
-        self.loop = asyncio.new_event_loop()
-        self._session: aiohttp.ClientSession | None = None
-        self._thread = threading.Thread(target=self.loop.run_forever, name="rollfleet", daemon=True)
-        self._thread.start()
+        self._thread = LoopThread()
+        self.loop = self._thread.loop
+        weakref.finalize(self, self._thread.stop, _FINALIZER_S)
+
+    @cached_property
+    def session(self) -> aiohttp.ClientSession:
+        session = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {self.token}"},
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(sock_connect=FIRST_CONTACT_S),
+        )
+        self._thread.cleanup.push_async_callback(session.close)
+        return session
 
     @property
-    def session(self) -> aiohttp.ClientSession:
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
-                headers={"Authorization": f"Bearer {self.token}"},
-                connector=aiohttp.TCPConnector(limit=0),
-                timeout=aiohttp.ClientTimeout(sock_connect=FIRST_CONTACT_S),
-            )
-        return self._session
+    def is_open(self) -> bool:
+        return self._thread.accepts_work
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        if self.loop.is_closed():
-            work.close()
-            raise InvalidRequestError("This client is closed.")
-        return asyncio.run_coroutine_threadsafe(work, self.loop)
+        return self._thread.submit(work)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Block until `work` is done. Ctrl-C cancels it."""
-        future = self.submit(work)
+        return self._thread.run(work)
+
+    def close(self) -> None:
+        self._thread.stop()
+
+    async def fetch(self, shape: type[T], method: str, path: str, body: bytes | None = None) -> T:
+        """`request`, for a reply in JSON."""
         try:
-            return future.result()
-        finally:
-            future.cancel()
+            return msgspec.json.decode(await self.request(method, path, body), type=shape)
+        except msgspec.DecodeError as error:
+            problem = f"The reply to {method} {self.url}{path} cannot be read ({error})"
+            raise InvalidRequestError(f"{problem}. {CHECK_THE_URL}.") from None
 
     async def request(self, method: str, path: str, body: bytes | None = None, timeout: float | None = None) -> bytes:
         """Send a request, again after a lost connection or a 503, until `timeout`."""
@@ -85,29 +90,20 @@ class Transport:
             async with self.session.request(method, self.url + path, **options) as response:
                 self.reached = True
                 if not response.ok:
-                    raise error_from_reply(response.status, await response.read())
+                    raise self.refusal(response.status, await response.read())
                 yield response
         except (*CONNECTION_ERRORS, aiohttp.ClientResponseError) as error:
             raise self.unreachable(error) from error
 
+    def refusal(self, status: int, body: bytes) -> RollfleetError:
+        if status == AuthenticationError.status:
+            return AuthenticationError(f"{self.url} refused the token. Use this fleet's own: {WHERE_TOKENS_ARE}")
+        return error_from_reply(status, body)
+
     def unreachable(self, cause: BaseException) -> UnavailableError:
-        return UnavailableError(f"Cannot reach the fleet at {self.url}: {str(cause) or type(cause).__name__}")
-
-    def close(self) -> None:
-        if self.loop.is_closed():
-            return
-        self.run(self._end_work())
-        self.loop.call_soon_threadsafe(self.loop.stop)
-        self._thread.join()
-        self.loop.close()
-
-    async def _end_work(self) -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
-        if self._session is not None:
-            await self._session.close()
+        advice = "Check that it is still running" if self.reached else "Start it, or give its URL in ROLLFLEET_URL"
+        reason = str(cause) or type(cause).__name__
+        return UnavailableError(f"Cannot reach the fleet at {self.url} ({reason}). {advice}.")
 
 
 class Retries:
@@ -126,15 +122,3 @@ class Retries:
             raise error
         await asyncio.sleep(self._pause)
         self._pause = min(2 * self._pause, 1.0)
-
-
-def _split_url(url: str) -> tuple[str, str]:
-    """The URL without its credentials, which must stay out of messages, and its password."""
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid:
-        raise InvalidRequestError(f"The fleet's URL must look like {DEFAULT_URL}.")
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}", unquote(parts.password or "")

@@ -1,8 +1,14 @@
 """The client against the real gateway routes."""
 
+import copy
+import dataclasses
+import gc
+import multiprocessing
+import pickle
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -92,15 +98,20 @@ def test_arrays_and_tensors_serve_as_ids_and_arguments(client):
     ("prompts", "sampling", "cause"),
     [
         ("hello", {}, "list of prompts"),
+        (None, {}, "list of prompts, even for one prompt, not NoneType"),
         ([1, 2, 3], {}, "Prompt 0: expected token ids, a string or chat messages, not int"),
         ([{"role": "user", "content": "hi"}], {}, "Prompt 0: expected token ids"),
         ([[1], [1.5]], {}, "Prompt 1: token ids must be a flat list of integers"),
         ([[1], [[1], 2]], {}, "Prompt 1: token ids must be a flat list of integers"),
+        ([np.array([[1, 2]])], {}, "Prompt 0: token ids must be a flat list of integers"),
+        ([torch.tensor([True, False])], {}, "Prompt 0: it holds booleans"),
+        ([[1, -100]], {}, "Prompt 0: token id -100 is outside the vocabulary"),
         ([[1], ""], {}, "Prompt 1: it is empty"),
         ([[2**40]], {}, "outside the vocabulary"),
         ([[1000]], {}, "Prompt 0: token id 1000 is outside the vocabulary of 1000"),
         (["\ud800"], {}, "Prompt 0"),
-        ([[1]], {"max_new_tokens": 5}, "unknown field `max_new_tokens`"),
+        ([[1]], {"max_new_tokens": 5}, "unknown field `max_new_tokens`. Did you mean `max_tokens`"),
+        ([[1]], {"pool": None}, "pool must be the name of a pool"),
         ([[1]], {"temperature": float("nan")}, "temperature"),
         ([[1]], {"n": 0}, r"\$\.n"),
         ([[1]], {"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
@@ -131,6 +142,39 @@ def test_to_tensors_lines_everything_up_with_the_ids(client):
     assert batch.group_index.tolist() == [0, 1]
 
 
+def test_to_tensors_follows_changes_to_a_samples_lists(client):
+    groups = client.generate([[7], [8], [9]], max_tokens=2)
+    changed, replaced, _ = groups.samples
+    first = changed.token_ids[0]
+    changed.token_ids[1] = 500
+    replaced.token_ids, replaced.logprobs, replaced.versions = [3], [-0.5], [4]
+    batch = groups[:2].to_tensors()
+    assert batch.input_ids.tolist() == [[7, first, 500], [8, 3, 0]]
+    assert (batch.logprobs[1].tolist(), batch.versions[1].tolist()) == ([0, -0.5, 0], [-1, 4, -1])
+    assert groups[1].oldest_version == 4
+    changed.token_ids.append(2)
+    with pytest.raises(InvalidRequestError, match=r"Row 0: .* equally long"):
+        groups.to_tensors()
+    with pytest.raises(InvalidRequestError, match="pad_token_id must be an integer, not None"):
+        groups.to_tensors(pad_token_id=None)
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.copy,
+        copy.deepcopy,
+        dataclasses.replace,
+        lambda sample: pickle.loads(pickle.dumps(sample)),
+        lambda sample: rollfleet.Sample(**dataclasses.asdict(sample)),
+    ],
+)
+def test_an_unread_sample_is_a_whole_dataclass(client, duplicate):
+    (sample,) = client.generate([[7]], max_tokens=3).samples
+    check_sample([7], same := duplicate(sample), 3)
+    assert same == sample
+
+
 def test_the_url_and_token_come_from_the_environment_or_the_url(gateway, monkeypatch):
     with Client(gateway.url.replace("//", f"//user:{TOKEN}@") + "/") as client:
         assert (client.status().ready, client.url) == (True, gateway.url)
@@ -143,7 +187,7 @@ def test_the_url_and_token_come_from_the_environment_or_the_url(gateway, monkeyp
 def test_a_wrong_token_fails_at_once(gateway):
     with Client(gateway.url, token="wrong") as client:
         for call in (client.status, lambda: client.generate([[1]])):
-            with pytest.raises(AuthenticationError):
+            with pytest.raises(AuthenticationError, match="refused the token"):
                 call()
 
 
@@ -190,7 +234,67 @@ def test_past_the_backlog_limit_work_is_held_back_and_still_done():
         assert gateway.backlog.peak == 20
 
 
-def test_a_closed_client_says_so(client):
-    client.close()
-    with pytest.raises(InvalidRequestError, match="closed"):
-        client.status()
+def test_a_closed_client_says_so_even_to_a_call_under_way(gateway, client):
+    with ThreadPoolExecutor() as threads:
+        work = threads.submit(client.generate, [[1]], max_tokens=90_000)
+        gateway.wait_until(lambda: gateway.tokens)
+        client.close()
+    for call in (work.result, client.status):
+        with pytest.raises(InvalidRequestError, match="closed"):
+            call()
+
+
+def test_a_dropped_client_ends_its_thread_but_not_before_its_streams(gateway):
+    before = set(threading.enumerate())
+    stream = gateway.client().stream([[1], [2]], max_tokens=1)
+    (thread,) = (each for each in set(threading.enumerate()) - before if each.name == "rollfleet")
+    gc.collect()
+    assert len(list(stream)) == 2
+    del stream
+    gc.collect()
+    thread.join(10)
+    assert not thread.is_alive()
+
+
+def test_a_client_that_is_never_closed_exits_quietly(gateway):
+    code = f"import rollfleet; fleet = rollfleet.Client({gateway.url!r}, {TOKEN!r}); fleet.status()"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (0, "")
+
+
+def test_a_forked_client_says_so_and_leaves_its_parents_alone(client):
+    def in_child():
+        with pytest.raises(InvalidRequestError, match="before a fork"):
+            client.status()
+        client.close()
+
+    client.status()
+    child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+    assert client.status().ready
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"url": "localhost:8000"}, "must be http:// or https://"),
+        ({"url": 8000}, "URL must be a string, not int"),
+        ({"token": b"secret"}, "token must be a string, not bytes"),
+        ({"token": "two\nlines"}, "one line"),
+        ({"timeout": None}, "timeout must be a positive number"),
+        ({"timeout": float("nan")}, "timeout must be a positive number"),
+    ],
+)
+def test_a_bad_setting_is_named(arguments, cause):
+    with pytest.raises(rollfleet.RollfleetError, match=cause):
+        Client(**{"token": TOKEN, **arguments})
+
+
+def test_an_openai_base_url_is_met_with_advice(gateway):
+    with Client(f"{gateway.url}/v1", TOKEN) as client:
+        with pytest.raises(InvalidRequestError, match="with no /v1 at its end"):
+            client.generate([[1]])
+        with pytest.raises(InvalidRequestError, match=r"GET /v1/v1/status: .* Check the fleet's URL"):
+            client.status()

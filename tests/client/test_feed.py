@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from rollfleet.channel import Answer, Question
 from rollfleet.feed import Feed, Hungry, VersionWatch
-from rollfleet.results import Group
+from rollfleet.results import Group, Sample
 from rollfleet.staleness import StalenessBudget
 
 BATCH, STALENESS = 64, 4
@@ -38,7 +38,7 @@ class SteppedRun:
         if len(self.running) < self.tick.capacity and self.unread and self.budget.room(version):
             self.needless_idling += 1
         self.steps, index, question, first = heapq.heappop(self.running)
-        self.answers.append(Answer(question, Group(index, [], [SimpleNamespace(versions=[first])])))
+        self.answers.append(Answer(question, Group(index, [], [Sample([1], [0.0], [first], "stop")])))
 
     async def train(self, max_in_flight=None):
         feed = Feed(lambda: self, self.versions, self.budget, 1, max_in_flight)

@@ -11,6 +11,10 @@ from rollfleet.errors import InvalidRequestError
 
 commands = typer.Typer()
 
+_NO_ENGINES = """Running engines needs Ray and vLLM. With SOURCE as the URL of Rollfleet's repository or wheel, run
+  for a GPU: uv pip install --compile-bytecode "rollfleet[gpu] @ $SOURCE"
+  for a CPU: echo torch==2.13.0 | uv pip install --compile-bytecode --overrides - "rollfleet[cpu] @ $SOURCE"
+""".strip()
 _STATUS_TIMEOUT_S = 5.0
 _COLUMNS = ("name", "pool", "state", "version", "update_path", "samples", "restarts", "node", "pid")
 
@@ -30,7 +34,7 @@ def up(
     with reported_errors():
         cluster = read_manifest(file)
         if not (find_spec("ray") and find_spec("vllm")):
-            raise InvalidRequestError("Running engines needs Ray and vLLM: install Rollfleet's gpu or cpu extra.")
+            raise InvalidRequestError(_NO_ENGINES)
         from rollfleet_runtime.local.up import run_fleet
 
         folder = (state_dir or Path(".rollfleet", cluster.metadata.name)).absolute()

@@ -1,18 +1,16 @@
 """The commands about a running fleet's weights."""
 
 from contextlib import closing
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rollfleet.cli.options import Token, Url, reported_errors
-from rollfleet.errors import RollfleetError
 
 commands = typer.Typer()
 
-Version = Annotated[int, typer.Argument(min=0, help="A version that the store still keeps.")]
+Version = Annotated[int, typer.Argument(min=0, help="A version that the store still keeps. 0 is the manifest's model.")]
 
 
 @commands.command()
@@ -25,8 +23,6 @@ def publish(
     from rollfleet.client import Client
 
     with reported_errors(), Client(url, token=token) as fleet:
-        if not find_spec("torch"):
-            raise RollfleetError("Publishing needs PyTorch: run `pip install torch`.")
         typer.echo(f"Published version {fleet.publish(path, snapshot='disk')}.")
 
 

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from typing import IO, cast
 
 import aiohttp
-import msgspec
 
 from rollfleet.errors import InvalidRequestError, StoreError
 from rollfleet.transport import Transport
@@ -21,7 +20,7 @@ _CHUNK = 1 << 20
 
 
 async def served(transport: Transport) -> Served:
-    return msgspec.json.decode(await transport.request("GET", "/v1/weights"), type=Served)
+    return await transport.fetch(Served, "GET", "/v1/weights")
 
 
 async def tensors(transport: Transport) -> list[TensorSpec]:
@@ -31,7 +30,7 @@ async def tensors(transport: Transport) -> list[TensorSpec]:
 async def rollback(transport: Transport, version: int) -> int:
     # The name lets the gateway tell a retry from a second rollback.
     path = f"/v1/weights/versions/{_checked(version)}/rollback/{new_upload_name()}"
-    return msgspec.json.decode(await transport.request("POST", path), type=Published).version
+    return (await transport.fetch(Published, "POST", path)).version
 
 
 async def export(transport: Transport, version: int, folder: str | os.PathLike[str]) -> None:

@@ -5,7 +5,7 @@ from typing import Self
 import msgspec
 
 from rollfleet import errors
-from rollfleet.errors import AuthenticationError, InvalidRequestError, RollfleetError, UnavailableError
+from rollfleet.errors import InvalidRequestError, RollfleetError, UnavailableError
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -34,9 +34,7 @@ def error_from_reply(status: int, body: bytes) -> RollfleetError:
         return msgspec.json.decode(body, type=ErrorReply).error.error()
     except msgspec.DecodeError:
         # A proxy answered, or this was a WebSocket handshake.
-        message = f"HTTP {status}: {body[:200].decode(errors='replace')}"
+        message = f"HTTP {status}: {body[:400].decode(errors='replace')}"
     if status in (502, 503, 504):
         return UnavailableError(message)
-    if status == AuthenticationError.status:
-        return AuthenticationError("The token is wrong.")
     return InvalidRequestError(message) if status < 500 else RollfleetError(message)

@@ -4,6 +4,9 @@ A client sends `Submit`. The gateway answers each prompt once, with a `Finished`
 every second. Closing the socket cancels whatever is unfinished.
 """
 
+from array import array
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -53,9 +56,20 @@ class Tokens(msgspec.Struct, array_like=True, frozen=True, gc=False):
     versions: bytes = b""
     top_ids: bytes = b""
     top_logprobs: bytes = b""
+    masks: bytes = b""
+    """From engines with `return_sampling_mask`: for each token, the ids that it was sampled from, and then -1."""
 
     def __len__(self) -> int:
         return len(self.ids) // 4
+
+    @classmethod
+    def joined(cls, parts: Iterable["Tokens"]) -> "Tokens":
+        return cls(*map(b"".join, zip(*map(msgspec.structs.astuple, parts), strict=True)))
+
+    def sampling_mask(self) -> list[list[int]] | None:
+        """None unless every token has one."""
+        masks = [list(ids) for is_end, ids in groupby(array("i", self.masks), (-1).__eq__) if not is_end]
+        return masks if masks and len(masks) == len(self) else None
 
 
 class Array(msgspec.Struct, array_like=True, frozen=True, gc=False):

@@ -13,6 +13,7 @@ from rollfleet.wire.status import OPERATOR_HEADER
 from rollfleet_runtime.gateway.bodies import json_reply
 
 OPEN_PATHS = ("/healthz", "/readyz")
+_NO_ROUTE = "there is no such route. Check the fleet's URL; GET /openapi.json lists the routes."
 
 
 @web.middleware
@@ -23,7 +24,8 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
         reply = json_reply(ErrorReply(Failure.of(error)), error.status)
     except web.HTTPClientError as error:
         kind = TooLargeError if error.status == TooLargeError.status else InvalidRequestError
-        reply = json_reply(ErrorReply(Failure.of(kind(f"{request.method} {request.path}: {error.text}"))), error.status)
+        problem = _NO_ROUTE if error is request.match_info.http_exception else error.text
+        reply = json_reply(ErrorReply(Failure.of(kind(f"{request.method} {request.path}: {problem}"))), error.status)
     if reply.status == AuthenticationError.status:
         reply.headers["WWW-Authenticate"] = 'Bearer, Basic realm="rollfleet"'
     elif reply.status == web.HTTPServiceUnavailable.status_code:

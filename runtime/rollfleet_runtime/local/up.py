@@ -33,11 +33,15 @@ def run_fleet(spec: RolloutClusterSpec, port: int, state_dir: Path, standby: boo
         try:
             state_dir.mkdir(parents=True, exist_ok=True)
             fcntl.flock(cleanup.enter_context((state_dir / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            listener = cleanup.enter_context(socket.create_server(("127.0.0.1", port), backlog=4096))
         except BlockingIOError:
             raise InvalidRequestError(f"Another fleet is using {state_dir}. Pass another --state-dir.") from None
         except OSError as error:
-            raise InvalidRequestError(f"Cannot use port {port} and the folder {state_dir}: {error}") from None
+            raise InvalidRequestError(f"Cannot use {state_dir}: {error.strerror}. Pass another --state-dir.") from None
+        try:
+            listener = cleanup.enter_context(socket.create_server(("127.0.0.1", port), backlog=4096))
+        except OSError as error:
+            problem = f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}."
+            raise InvalidRequestError(f"{problem} Pass another --port, or 0 for any free one.") from None
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         given_token = os.environ.get("ROLLFLEET_TOKEN", "").strip()
         token = given_token or secrets.token_urlsafe(24)

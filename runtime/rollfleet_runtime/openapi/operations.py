@@ -7,7 +7,7 @@ from msgspec import Meta
 from rollfleet.results import Group
 from rollfleet.weights.handover.protocol import Invitation, ReceiverWanted
 from rollfleet.wire.sessions import OpenSession, Segments, Session
-from rollfleet.wire.status import FleetStatus, Wanted
+from rollfleet.wire.status import OPERATOR_HEADER, FleetStatus, Wanted
 from rollfleet.wire.weights import Count, Name, Published, Served, Update
 from rollfleet_runtime.compat.control_routes import PauseQuery, ResetQuery
 from rollfleet_runtime.compat.folder_routes import LoadAdapter, UnloadAdapter, UpdateWeights
@@ -45,7 +45,11 @@ _FLEET = {
     "GET /openapi.json": Operation("This document.", reply=dict[str, Any]),
     "GET /metrics": Operation("Metrics, in Prometheus's text format.", reply=_TEXT),
     "GET /v1/status": Operation("The version, the engines and the pools.", reply=FleetStatus),
-    "PUT /v1/fleet": Operation("Change the pools. The operator calls this.", body=Wanted, reply=FleetStatus),
+    "PUT /v1/fleet": Operation(
+        f"Change the pools. On Kubernetes only the operator may, with its token in {OPERATOR_HEADER}.",
+        body=Wanted,
+        reply=FleetStatus,
+    ),
     "POST /v1/engines/{name}/drain": Operation(
         "Move an engine's samples elsewhere, and replace it.", reply=FleetStatus
     ),
