@@ -30,7 +30,6 @@ def main(size: str = "0.6B", share: float = 0.01, repeats: int = 5) -> None:
         with running_fleet(folder, spec) as fleet:
             print(f"{size} on {DEVICE}, {share:.1%} changed, medians of {repeats}")
             for same_host in (True, False):
-                change(model.parameters(), 0)  # So that its scratch memory is not counted.
                 before, runs = held_bytes(), []
                 with fleet.client() as client:
                     client.publish(model, same_host=same_host)

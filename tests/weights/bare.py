@@ -85,9 +85,10 @@ class BareEngine:
         self.replica.commit(self.staged.pop(upload))
         self.steps += 1
 
-    def replay(self, upload, version):
-        assert self.stage(upload) is None
-        self.commit(upload, version)
+    def replay(self, uploads, version):
+        for upload in uploads:
+            assert self.stage(upload) is None
+            self.commit(upload, version)
 
 
 class BareFleet:

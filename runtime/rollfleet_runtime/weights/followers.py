@@ -47,9 +47,9 @@ class Followers:
         while target.version < self._history.latest:
             steps = self._history.route(target.version, self._history.latest)
             with self._history.holding(steps):
-                for step in steps:
-                    await call(target, step.size, "replay", step.upload, step.version)
-                    target.version = step.version
+                size, uploads = sum(step.size for step in steps), [step.upload for step in steps]
+                await call(target, size, "replay", uploads, steps[-1].version)
+                target.version = steps[-1].version
         on_current()
 
     async def verify(self, engines: Sequence[WeightTarget], entry: Entry) -> bool:

@@ -91,7 +91,7 @@ class EngineWeights:
         async with self._writing:
             if self._staging is None or self._staging[0] != upload or _failed(self._staging[1]):
                 self._drop_staging()
-                self._staging = (upload, asyncio.create_task(self._load(upload, "stage")))
+                self._staging = (upload, asyncio.create_task(self._load([upload], "stage")))
             task = self._staging[1]
         await asyncio.wait([task])
         if task.cancelled():
@@ -115,18 +115,18 @@ class EngineWeights:
                 await self._in_background("write_host_copy")
             await self._swap(manifest.digests, version)
 
-    async def replay(self, upload: str, version: int) -> None:
-        """Stage and commit in one, with no staging memory. Only while no samples run."""
+    async def replay(self, uploads: list[str], version: int) -> None:
+        """Writes uploads straight in, and proves where they lead. Only while no samples run."""
         async with self._write():
             self._drop_staging()
-            await self._swap((await self._load(upload, "replay")).digests, version)
+            await self._swap((await self._load(uploads, "replay")).digests, version)
 
     async def check_adapter(self, upload: str) -> str | None:
         """What `stage` would say of an adapter. It needs no weights, so it works while they sleep."""
         async with self._writing:
             self._drop_staging()
             try:
-                await self._load(upload, "check adapter")
+                await self._load([upload], "check adapter")
             except WeightsError as refusal:
                 return str(refusal)
             finally:
@@ -175,11 +175,12 @@ class EngineWeights:
         self._shards = [shard for rank in ranks for shard in rank.shards]
         self._note(rank.digests for rank in ranks)
 
-    async def _load(self, upload: str, use: Use) -> Manifest:
-        access = (self._setup.url, self._setup.token, upload)
-        encoded = await asyncio.to_thread(fetch, *access, MANIFEST)
-        outcomes = await self._in_background("load_upload", *access, encoded, use)
-        manifest = msgspec.json.decode(encoded, type=Manifest)
+    async def _load(self, uploads: list[str], use: Use) -> Manifest:
+        """Gives the last upload's manifest."""
+        access = (self._setup.url, self._setup.token)
+        encoded = await asyncio.gather(*(asyncio.to_thread(fetch, *access, upload, MANIFEST) for upload in uploads))
+        outcomes = await self._in_background("load_uploads", *access, uploads, encoded, use)
+        manifest = msgspec.json.decode(encoded[-1], type=Manifest)
         if use != "check adapter":
             prove(self._setup.catalog, self._by_shard(outcome.digests for outcome in outcomes), manifest.digests)
         # A rank of a pipeline has only some of the layers.

@@ -115,20 +115,24 @@ class RankWeights:
         reloaded = _fingerprints(model)
         return next((name for name in fresh if reloaded.get(name) != fresh[name]), None)
 
-    def load_upload(self, url: str, token: str, upload: str, encoded: bytes, use: Use) -> None:
+    def load_uploads(self, url: str, token: str, uploads: list[str], encoded: list[bytes], use: Use) -> None:
+        """Only a replay takes more than one."""
         self.discard_weights()
         cancelled, upcoming = self._cancelled, self._next
 
         def load() -> Outcome:
-            manifest = msgspec.json.decode(encoded, type=Manifest)
+            for upload, text in zip(uploads, encoded, strict=True):
+                manifest, fetch_block = msgspec.json.decode(text, type=Manifest), partial(fetch, url, token, upload)
+                upcoming.changes_weights |= bool(manifest.blocks)
+                if self._replica and use == "replay":
+                    self._replica.replay(manifest.blocks, fetch_block)
+                elif self._replica and use == "stage":
+                    upcoming.staged = self._replica.stage(manifest.blocks, fetch_block, cancelled)
             outcome = Outcome()
-            upcoming.changes_weights = bool(manifest.blocks)
-            if self._replica and use == "replay":
-                self._replica.replay(manifest.blocks, partial(fetch, url, token, upload))
-                outcome.digests = self._replica.measure()
-            elif self._replica and use == "stage":
-                upcoming.staged = self._replica.stage(manifest.blocks, partial(fetch, url, token, upload), cancelled)
+            if upcoming.staged:
                 outcome.digests = upcoming.staged.digests
+            elif self._replica and use == "replay":
+                outcome.digests = self._replica.measure()
             if manifest.adapter:
                 if self._slot is None:
                     raise WeightsError("this version has an adapter, but the manifest has no `lora`")
