@@ -3,6 +3,7 @@
 import os
 import secrets
 import shlex
+import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,20 @@ class Installation:
         return next(found["address"] for found in addresses if found["type"] == "InternalIP")
 
     @property
+    def own_address(self):
+        """This machine's, on the nodes' network."""
+        with socket.socket(type=socket.SOCK_DGRAM) as route:
+            route.connect((self.address, 1))
+            return route.getsockname()[0]
+
+    @property
+    def monitored(self):
+        return self.serves("monitoring.coreos.com/v1")
+
+    def serves(self, api_version):
+        return api_version in self.kubectl("api-versions").split()
+
+    @property
     def runtime_image(self):
         (operator,) = self.system.get("deployment", "rollfleet-operator")["spec"]["template"]["spec"]["containers"]
         return dict(argument.split("=", 1) for argument in operator["args"])["--cpu-image"]
@@ -37,7 +52,10 @@ class Installation:
         values = shlex.split(os.environ.get("E2E_HELM_FLAGS", ""))
         pinned = f'--set-json=nodeSelector={{"{HOSTNAME}": "{self.nodes[0]}"}}'
         served = f"--set=watchNamespaces={{{self.kubectl.namespace}}}"
-        self.system.helm("upgrade", "--install", "rollfleet", CHART, "--wait", pinned, served, *values, *flags)
+        monitors = f"--set=prometheus.podMonitor.enabled={self.monitored}"
+        self.system.helm(
+            "upgrade", "--install", "rollfleet", CHART, "--wait", pinned, served, monitors, *values, *flags
+        )
 
     @contextmanager
     def operator_down(self):

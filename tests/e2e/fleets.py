@@ -57,8 +57,13 @@ class LiveFleet:
         return f"http://{self.installation.address}:{port}"
 
     @property
+    def tokens(self):
+        stored = self.kubectl.get("secret", f"{self.name}-token")["data"]
+        return {key: base64.b64decode(token).decode() for key, token in stored.items()}
+
+    @property
     def token(self):
-        return base64.b64decode(self.kubectl.get("secret", f"{self.name}-token")["data"]["token"]).decode()
+        return self.tokens["token"]
 
     @property
     def status(self):

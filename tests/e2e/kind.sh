@@ -23,8 +23,10 @@ else
 fi
 kind load docker-image --name "$cluster" "localhost/rollfleet-operator:$version" "localhost/rollfleet-runtime:$version-cpu"
 
-# KubeRay stays on the node that the tests never stop.
+# These stay on the node that the tests never stop.
 helm install kuberay-operator kuberay-operator --repo https://ray-project.github.io/kuberay-helm --version 1.7.0 \
   --namespace kuberay --create-namespace --set "nodeSelector.kubernetes\.io/hostname=$cluster-worker" --wait
+helm install metrics-server metrics-server --repo https://kubernetes-sigs.github.io/metrics-server \
+  --namespace kube-system --set 'args={--kubelet-insecure-tls}' --set "nodeSelector.kubernetes\.io/hostname=$cluster-worker" --wait
 
 E2E_STOP_NODE="docker pause" E2E_START_NODE="docker unpause" .venv/bin/pytest tests/e2e "$@"

@@ -1,14 +1,26 @@
 """Where pods go, and what a stuck fleet says."""
 
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
 from tests.e2e.fleets import PROMPT
-from tests.operator.kubectl import eventually
+from tests.operator.kubectl import CommandError, eventually
 
 # Keeps Ray from starting, where a test looks only at pods.
 NO_HEAD = {"podTemplate": {"spec": {"schedulingGates": [{"name": "rollfleet.dev/test"}]}}}
+
+
+@pytest.fixture
+def other_gpus(installation):
+    """The last node alone has two."""
+    kubectl, node, resource = installation.kubectl, installation.nodes[-1], "example.com/gpu"
+    kubectl.patch("node", node, {"status": {"capacity": {resource: "2"}}}, "--subresource=status")
+    eventually(lambda: resource in kubectl.get("node", node)["status"]["allocatable"])
+    yield resource
+    gone = {"capacity": {resource: None}, "allocatable": {resource: None}}
+    kubectl.patch("node", node, {"status": gone}, "--subresource=status")
 
 
 def test_no_engine_is_split_across_hosts_and_a_shortage_is_named(installation, new_fleet):
@@ -19,6 +31,19 @@ def test_no_engine_is_split_across_hosts_and_a_shortage_is_named(installation, n
     assert "Insufficient nvidia.com/gpu" in fleet.wait_for("InsufficientGPUs")["message"]
     placed = room + Counter([None])
     assert eventually(lambda: Counter(pod["spec"].get("nodeName") for pod in fleet.pods().values()) == placed)
+
+
+def test_another_gpu_resource_places_the_pod_and_reaches_ray(installation, other_gpus, new_fleet):
+    spec = {"device": "gpu", "image": installation.runtime_image, "tensorParallelSize": 2, "replicas": 2}
+    fleet = new_fleet(gpuResourceName=other_gpus, **spec)
+    assert f"Insufficient {other_gpus}" in fleet.wait_for("InsufficientGPUs")["message"]
+    assert {pod["spec"].get("nodeName") for pod in fleet.pods().values()} == {installation.nodes[-1], None}
+
+    def rays_view():
+        with suppress(CommandError):
+            return fleet.kubectl("exec", *fleet.pods("head"), "--", "ray", "status")
+
+    assert eventually(lambda: "of 2.0 reserved in placement groups" in (rays_view() or ""), 120, pause=3)
 
 
 def test_an_engine_that_spans_pods_matches_and_is_replaced_whole(new_fleet):
@@ -81,6 +106,11 @@ def head_container(**fields):
         ("BadModel", {"model": "/model/absent", "replicas": 1}, "/model/absent"),
         ("ContainerNotCreated", {"hubTokenSecret": {"name": "absent"}, "head": NO_HEAD}, "absent"),
         ("PodsRefused", {"head": head_container(securityContext={"runAsUser": 0})}, "PodSecurity"),
+        (
+            "ContainerNotCreated",
+            {"volumes": [{"name": "model", "configMap": {"name": "absent"}}], "head": NO_HEAD},
+            "absent",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -88,3 +118,30 @@ def test_a_stuck_fleet_names_the_cause_in_a_condition_and_an_event(new_fleet, re
     fleet = new_fleet(**{"replicas": 0} | spec)
     assert words in fleet.wait_for(reason)["message"]
     assert eventually(lambda: fleet.kubectl.items("events", f"--field-selector=type=Warning,reason={reason}"))
+
+
+@pytest.fixture
+def quota(installation):
+    def create(limit):
+        installation.kubectl("create", "quota", "small", f"--hard={limit}")
+        eventually(lambda: installation.kubectl.get("quota", "small")["status"].get("used"))
+
+    yield create
+    installation.kubectl("delete", "quota", "small", "--ignore-not-found")
+
+
+def test_a_quota_that_refuses_only_the_gateway_is_named_until_it_is_lifted(quota, new_fleet):
+    quota("requests.memory=1Gi")
+    fleet = new_fleet(replicas=0, head=NO_HEAD, gateway={"resources": {"requests": {"memory": "2Gi"}}})
+    message = fleet.wait_for("PodsRefused")["message"]
+    assert f"StatefulSet {fleet.name}-gateway was refused: forbidden: exceeded quota: small" in message
+    fleet.kubectl("delete", "quota", "small")
+    fleet.wait_for("Starting")
+
+
+def test_a_quota_that_refuses_kuberays_service_is_named(quota, new_fleet):
+    fleet = new_fleet(replicas=0, head=NO_HEAD)
+    (head,) = eventually(lambda: fleet.pods("head"))
+    quota("services=0")
+    fleet.kubectl("delete", f"service/{fleet.name}-head-svc", f"pod/{head}")
+    assert "exceeded quota: small" in fleet.wait_for("ObjectRefused")["message"]

@@ -27,11 +27,13 @@ _CONNECTION = {"url", "token"}
 
 app = typer.Typer(
     help="Work with a fleet on Kubernetes by its name, from anywhere that kubectl works.",
+    epilog="Start with: kubectl rollfleet status NAME. Each command has its own --help.",
     no_args_is_help=True,
     add_completion=False,
-    # A traceback's locals would show the token.
-    pretty_exceptions_enable=False,
+    context_settings=cli.app.info.context_settings,
+    pretty_exceptions_enable=cli.app.pretty_exceptions_enable,
 )
+app.registered_callback = cli.app.registered_callback
 
 
 def main() -> None:
