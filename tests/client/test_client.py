@@ -251,8 +251,10 @@ def test_a_dropped_client_ends_its_thread_but_not_before_its_streams(gateway):
     gc.collect()
     assert len(list(stream)) == 2
     del stream
-    gc.collect()
-    thread.join(10)
+    for _ in range(50):
+        if thread.is_alive():
+            gc.collect()
+            thread.join(0.1)
     assert not thread.is_alive()
 
 
