@@ -76,13 +76,16 @@ def test_a_tool_is_called_and_its_result_is_read(api):
     assert "</tool_call></s><s>tool:Rain</s>" in byte_tokenizer().decode(reply.prompt_token_ids)
 
 
+def png(colour):
+    Image.new("RGB", (32, 32), colour).save(file := io.BytesIO(), "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
 def test_an_image_is_seen_by_an_auxiliary_pool(api, models):
     processor = AutoImageProcessor.from_pretrained(models.folder / "viewer")
     for colour in ("red", "blue"):
-        image, file = Image.new("RGB", (32, 32), colour), io.BytesIO()
-        image.save(file, "PNG")
-        url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-        parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is it?"}]
+        image = Image.new("RGB", (32, 32), colour)
+        parts = [{"type": "image_url", "image_url": {"url": png(colour)}}, {"type": "text", "text": "What is it?"}]
         reply = api.chat.completions.create(
             model="viewer",
             messages=[{"role": "user", "content": parts}],
@@ -95,6 +98,23 @@ def test_an_image_is_seen_by_an_auxiliary_pool(api, models):
         logits = reference_logits(models.viewer, reply.prompt_token_ids, choice.token_ids, pixel_values=pixels)
         expected = logits[:, 3:500].log_softmax(-1)[range(8), [token - 3 for token in choice.token_ids]]
         assert [token.logprob for token in choice.logprobs.content] == pytest.approx(expected.tolist(), abs=TOLERANCE)
+
+
+def test_features_that_were_changed_are_refused(http):
+    rendered = http.post("/v1/chat/completions/render", json={"model": "viewer", "messages": picture(png("red"))})
+    body = rendered.json() | {"sampling_params": {"max_tokens": 1}}
+    features = body["features"]
+    (place,) = features["mm_placeholders"]["image"]
+    assert http.post("/inference/v1/generate", json=body).status_code == 200
+    for changed, cause in [
+        ({"mm_placeholders": {"image": [{"offset": place["offset"], "length": 3}]}}, "does not match"),
+        ({"mm_placeholders": {"image": [place | {"offset": 999}]}}, "token_ids"),
+        ({"kwargs_data": {"image": ["AAAA"]}}, "does not match"),
+        ({"kwargs_data": None, "mm_metadata": None}, "kwargs_data"),
+        ({"kwargs_refs": {"image": [None]}}, "`features.kwargs_refs`"),
+    ]:
+        assert cause in refusal(http.post("/inference/v1/generate", json=body | {"features": features | changed}))
+    assert "does not match" in refusal(http.post("/inference/v1/generate", json=body | {"model": "m"}))
 
 
 def picture(url):

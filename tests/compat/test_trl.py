@@ -6,12 +6,16 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import mean
+from types import SimpleNamespace
 
 import peft
 import pytest
+from PIL import Image
+from transformers import AutoImageProcessor
 
 from tests.compat.samples import HELLO, PROMPT, TOLERANCE, TOOLS, assert_sampled_from, assert_serves
 from tests.support.architectures import build_model
@@ -35,6 +39,27 @@ def test_trl_s_client_samples_and_scores(fleet, models):
     assert_sampled_from(models.policy, PROMPT[:1], PROMPT[1:], [logprob for (logprob,) in scored["actual_logprobs"][0]])
     likeliest = reference_logits(models.policy, PROMPT[:1], PROMPT[1:]).log_softmax(-1).topk(3).values
     assert [*chain(*scored["logprobs"][0])] == pytest.approx(likeliest.flatten().tolist(), abs=TOLERANCE)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+def test_trl_s_client_samples_from_image_features(fleet, models):
+    from trl.generation.vllm_client import VLLMClient
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    client = VLLMClient(fleet.url.replace("://", f"://trl:{fleet.token}@"))
+    client.model = "viewer"
+    red, blue = (Image.new("RGB", (32, 32), colour) for colour in ("red", "blue"))
+    images, run = [[red], [blue], [blue, red]], [models.viewer.config.image_token_id] * 4
+    prompts = [[5, *run, 6], [5, *run, 6], [*run, 7, 8, *run, 9]]
+    place = partial(VLLMGeneration._place_features, SimpleNamespace(model=models.viewer))
+    features = list(map(place, client.image_features(images), prompts))
+    only_text = {"allowed_token_ids": list(range(3, 500)), "ignore_eos": True}
+    got = client.generate(prompts, features, max_tokens=8, generation_kwargs=only_text)
+    processor = AutoImageProcessor.from_pretrained(models.folder / "viewer")
+    for shown, prompt, ids, logprobs in zip(images, prompts, got["completion_ids"], got["logprobs"], strict=True):
+        logits = reference_logits(models.viewer, prompt, ids, **processor(shown, return_tensors="pt"))
+        expected = logits[:, 3:500].log_softmax(-1)[range(8), [token - 3 for token in ids]]
+        assert [*chain(*logprobs)] == pytest.approx(expected.tolist(), abs=TOLERANCE)
 
 
 def test_grpo_with_lora_learns_although_an_engine_is_killed(fleet, http, models, tmp_path):

@@ -45,7 +45,7 @@ class _Logprobs:
 
 
 class _Output:
-    new_prompt_logprobs_tensors = routed_experts = pooling_output = stop_reason = None
+    new_prompt_logprobs_tensors = new_sampling_mask = routed_experts = pooling_output = stop_reason = None
 
     def __init__(self, request_id, token, logprobs, finish_reason):
         self.request_id, self.new_token_ids = request_id, [token]

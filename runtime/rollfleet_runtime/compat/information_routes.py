@@ -79,7 +79,6 @@ class InformationRoutes:
         asked = await read_query(request, FormatQuery)
         config = await ask_one(self._fleet, "configuration")
         config["weight_transfer_config"] = {"backend": "nccl"} if self._receives_broadcasts else None
-        config["model_config"]["return_sampling_mask"] = False
         if config["lora_config"]:
             config["lora_config"] |= {"max_loras": MAX_ADAPTER_NAMES, "max_lora_rank": self._max_lora_rank}
         shown = config if asked.config_format == "json" else str(config)

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from rollfleet.wire.samples import Ask, Tokens
+from rollfleet_runtime.link.messages import Features
 
 Route = Literal["completions", "chat", "generate", "render", "tokenize", "detokenize"]
 
@@ -57,6 +58,7 @@ class Wanted(msgspec.Struct, tag=4, array_like=True):
     number: int
     ask: Ask
     prompt_ids: bytes
+    features: Features | None = None
 
 
 class Event(msgspec.Struct, tag=5, array_like=True, gc=False):

@@ -111,8 +111,9 @@ class Relay:
         messages, self._inbox = self._inbox, []
         if wanted := [message for message in messages if isinstance(message, Wanted)]:
             self._unfinished |= {each.ask.index: each for each in wanted}
-            submitting = self._call.submit([each.ask for each in wanted], [each.prompt_ids for each in wanted])
-            self._submitting.append(asyncio.create_task(submitting))
+            asks, rendered = [each.ask for each in wanted], [each.prompt_ids for each in wanted]
+            # A request with features has one prompt.
+            self._submitting.append(asyncio.create_task(self._call.submit(asks, rendered, wanted[0].features)))
         if events := b"".join(message.data for message in messages if isinstance(message, Event)):
             await self._write(request, events)
         for message in messages:

@@ -5,16 +5,20 @@ from types import SimpleNamespace
 from typing import Any
 
 import msgspec
+import torch
 from vllm import PoolingParams, SamplingParams
+from vllm.inputs import mm_input
+from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems, PlaceholderRange
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+from vllm.v1.serial_utils import MsgpackDecoder
 
 from rollfleet.errors import InvalidRequestError
 from rollfleet.wire.sampling import Sampling
 from rollfleet_runtime.engine.prompts import Prompts
 from rollfleet_runtime.engine.running import Running, StopChecker
 from rollfleet_runtime.engine.weights import EngineWeights
-from rollfleet_runtime.link.messages import Leg, Run
+from rollfleet_runtime.link.messages import Features, Image, Leg, Run
 from rollfleet_runtime.link.settings import ModelLimits
 
 _PASSED_ON = (
@@ -37,6 +41,8 @@ class RequestMaker:
         ids = array("i", run.prompt_ids).tolist()
         if run.media is None:
             return {"type": "token", "prompt_token_ids": ids}
+        if isinstance(run.media, Features):
+            return _with_features(ids, run.media.images)
         prompt = await self._prompts.render(run.media)
         if prompt["prompt_token_ids"] != ids:
             raise InvalidRequestError("its chat template gave other tokens when it was applied again.")
@@ -102,3 +108,12 @@ class RequestMaker:
         )
         checker: StopChecker = IncrementalDetokenizer.from_new_request(self._llm.tokenizer, request)
         return checker
+
+
+def _with_features(ids: list[int], images: list[Image]) -> dict[str, Any]:
+    decoder = MsgpackDecoder(MultiModalKwargsItem)
+    tensors = MultiModalKwargsItems({"image": [decoder.decode(image.tensors) for image in images]})
+    places = [
+        PlaceholderRange(each.offset, each.length, each.is_embed and torch.tensor(each.is_embed)) for each in images
+    ]
+    return dict(mm_input(ids, tensors, {"image": [image.digest for image in images]}, {"image": places}))

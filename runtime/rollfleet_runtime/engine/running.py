@@ -37,19 +37,21 @@ class Running:
         self._top = sampling.logprobs or 0
         self._top_ids = array("i", prefix.top_ids)
         self._top_logprobs = array("f", prefix.top_logprobs)
+        # One for each token. A prefix is never cut, so all of its masks can stand at its last.
+        self._masks = [b""] * (len(prefix) - 1) + [prefix.masks] if prefix else []
         self._experts: list[NDArray[Any]] = []
         self._extras: dict[str, Array] = {}
         self._stops = stops
         if stops is not None and self.ids:
             stops.update(self.ids.tolist(), False)
 
-    def extend(self, new_ids: list[int], rows: Any, version: int, ends_on_stop_token: bool) -> None:
-        """Add one step's tokens. Each of `rows` holds the sampled token, then the likeliest ones."""
+    def extend(self, new_ids: list[int], rows: Any, version: int, ends_on_stop_token: bool, row: int = 0) -> None:
+        """Add one step's tokens. From `row` on, each of `rows` holds the sampled token, then the likeliest ones."""
         if self._stops is not None:
             self.stop_string = self._stops.update(new_ids, ends_on_stop_token)
             new_ids = new_ids[: self._stops.num_output_tokens() - len(self.ids)]
         logprobs = rows.logprobs
-        for row, token in enumerate(new_ids):
+        for token in new_ids:
             logprob = logprobs.item(row, 0)
             if not math.isfinite(logprob):
                 raise SampleError(f"token {len(self.ids)} of a sample has a logprob of {logprob} at version {version}.")
@@ -59,6 +61,11 @@ class Running:
             if self._top:
                 self._top_ids.extend(rows.logprob_token_ids[row, 1 : self._top + 1].tolist())
                 self._top_logprobs.extend(logprobs[row, 1 : self._top + 1].tolist())
+            row += 1
+
+    def note_masks(self, masks: list[list[int]]) -> None:
+        """Those of the step just added. A stop string may have cut it short."""
+        self._masks += [array("i", [*ids, -1]).tobytes() for ids in masks[: len(self.ids) - len(self._masks)]]
 
     def note_prompt_logprobs(self, ids: NDArray[Any], logprobs: NDArray[Any], ranks: NDArray[Any]) -> None:
         if np.isnan(logprobs).any():
@@ -73,8 +80,14 @@ class Running:
 
     def tokens(self, start: int = 0) -> Tokens:
         top = start * self._top
-        columns = self.ids[start:], self._logprobs[start:], self._versions[start:]
-        return Tokens(*(each.tobytes() for each in (*columns, self._top_ids[top:], self._top_logprobs[top:])))
+        return Tokens(
+            self.ids[start:].tobytes(),
+            self._logprobs[start:].tobytes(),
+            self._versions[start:].tobytes(),
+            self._top_ids[top:].tobytes(),
+            self._top_logprobs[top:].tobytes(),
+            b"".join(self._masks[start:]),
+        )
 
     def is_complete(self, finish_reason: str | None) -> bool:
         """vLLM also says "length" at the end of a chunk."""

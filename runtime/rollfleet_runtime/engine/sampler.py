@@ -14,10 +14,10 @@ import numpy as np
 from rollfleet.errors import InvalidRequestError, RollfleetError, SampleError
 from rollfleet.wire.failure import Failure
 from rollfleet.wire.samples import Completion, Tokens
-from rollfleet_runtime.engine.progress import ProgressWriter
+from rollfleet_runtime.engine.progress import ProgressWriter, StreamWriter
 from rollfleet_runtime.engine.running import Running, pack
 from rollfleet_runtime.link.connection import ToGateway
-from rollfleet_runtime.link.messages import Done, Failed, HandedBack, Recall, Run, Stepped
+from rollfleet_runtime.link.messages import Done, Failed, HandedBack, Recall, Run
 
 if TYPE_CHECKING:
     from rollfleet_runtime.engine.requests import RequestMaker
@@ -35,6 +35,7 @@ class Sampler:
         self._running: dict[str, Running] = {}
         self._request_ids: dict[int, str] = {}
         self._progress = ProgressWriter()
+        self._streams = StreamWriter(gateway.send)
 
     @property
     def busy(self) -> bool:
@@ -57,7 +58,6 @@ class Sampler:
 
     async def absorb(self, step: Any) -> None:
         version = int(step.weight_version or 0)
-        # vLLM 0.36 packs a step's logprobs into one array.
         packed = getattr(step, "packed_logprobs", None)
         cut_short = []
         for position, output in enumerate(step.outputs):
@@ -67,16 +67,17 @@ class Sampler:
             reason = None if output.finish_reason is None else str(output.finish_reason)
             try:
                 if new_ids := output.new_token_ids:
-                    rows = packed.slice_request(position, len(new_ids)) if packed else output.new_logprobs
-                    sample.extend(new_ids, rows, version, reason == "stop")
-                    if sample.streams and not sample.is_complete(reason):
-                        self.gateway.send(Stepped(sample.ticket, sample.tokens(sample.reported)))
-                        sample.reported = len(sample.ids)
+                    row = packed.cu_num_generated_tokens[position] if packed else 0
+                    sample.extend(new_ids, packed or output.new_logprobs, version, reason == "stop", row)
+                if output.new_sampling_mask is not None:
+                    sample.note_masks(output.new_sampling_mask.to_nested_list())
                 if (scored := output.new_prompt_logprobs_tensors) is not None:
                     sample.note_prompt_logprobs(*map(np.asarray, scored[:3]))
                 if output.routed_experts is not None:
                     sample.note_experts(output.routed_experts)
                 if reason is None and sample.stop_string is None:
+                    if sample.streams:
+                        self._streams.note(sample)
                     continue
                 self._finish(sample, output, reason)
             except SampleError as error:
@@ -96,7 +97,7 @@ class Sampler:
         elif sample.is_complete(reason):
             completion = sample.complete(reason == "stop", output.stop_reason, self._tokenizer)
         elif reason in ("length", "abort"):
-            self.gateway.send(HandedBack(sample.ticket, sample.tokens()))
+            self._hand_back(sample)
             return
         else:
             raise SampleError(f"vLLM ended a sample with the reason '{reason}'. The engine's log says why.")
@@ -129,10 +130,16 @@ class Sampler:
             if hand_back:
                 if sample.ids and not sample.movable:
                     continue
-                self.gateway.send(HandedBack(ticket, sample.tokens()))
+                self._hand_back(sample)
             self._forget(sample)
             withdrawn.append(request_id)
         await self._core.abort_requests_async(withdrawn)
 
+    def _hand_back(self, sample: Running) -> None:
+        # Its next engine streams only what comes after these tokens.
+        self._streams.flush(sample)
+        self.gateway.send(HandedBack(sample.ticket, sample.tokens()))
+
     def _forget(self, sample: Running) -> None:
+        self._streams.forget(sample)
         del self._running[self._request_ids.pop(sample.ticket)]

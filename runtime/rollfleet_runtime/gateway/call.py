@@ -13,6 +13,7 @@ from rollfleet.wire.samples import Ask, Chat, Completion, Finished, Refused, Rep
 from rollfleet_runtime.fleet.cluster import EngineLostError
 from rollfleet_runtime.fleet.fleet import Fleet
 from rollfleet_runtime.gateway.backlog import Backlog
+from rollfleet_runtime.link.messages import Features
 from rollfleet_runtime.rollouts.work import Group
 
 _RENDER_BATCH = 64
@@ -40,7 +41,9 @@ class Call:
         self._unfinished: dict[Group, tuple[bool, int]] = {}
         self._undelivered: list[tuple[int, int]] = []
 
-    async def submit(self, asks: list[Ask], rendered: list[bytes] | None = None) -> None:
+    async def submit(
+        self, asks: list[Ask], rendered: list[bytes] | None = None, features: Features | None = None
+    ) -> None:
         """Waits while the gateway's backlog is full, and, for text not yet `rendered`, until an engine renders it."""
         batch: list[Group] = []
         for start in range(0, len(asks), _RENDER_BATCH):
@@ -50,7 +53,7 @@ class Call:
                 if self._backlog.full:
                     self._route(batch)
                     await self._backlog.room()
-                self._accept(ask, ids, batch)
+                self._accept(ask, ids, features, batch)
             self._route(batch)
             await asyncio.sleep(0)
 
@@ -91,7 +94,7 @@ class Call:
         with self.delivering():
             pass
 
-    def _accept(self, ask: Ask, ids: bytes | Failure, batch: list[Group]) -> None:
+    def _accept(self, ask: Ask, ids: bytes | Failure, features: Features | None, batch: list[Group]) -> None:
         if isinstance(ids, Failure):
             self._reply(Refused(ask.index, ids))
             return
@@ -102,7 +105,7 @@ class Call:
         except InvalidRequestError as error:
             self._reply(Refused(ask.index, Failure.of(error)))
             return
-        media = ask.content if isinstance(ask.content, Chat) and ask.content.has_media else None
+        media = ask.content if isinstance(ask.content, Chat) and ask.content.has_media else features
         group = Group(ask.index, ids, ask.sampling, self._end, media, ask.session, self._on_tokens, self._on_done)
         size = len(ids) + (len(msgspec.msgpack.encode(media)) if media else 0)
         self._unfinished[group] = (ids is not ask.content, size)

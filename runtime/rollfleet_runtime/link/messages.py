@@ -20,16 +20,32 @@ class Leg(msgspec.Struct, array_like=True, gc=False):
     prefix: Tokens | None
 
 
+class Image(msgspec.Struct, array_like=True):
+    digest: str
+    tensors: bytes
+    """As vLLM encodes them."""
+    offset: int
+    length: int
+    is_embed: list[bool] | None
+    """Which of those tokens of the prompt stand for it. None: all."""
+
+
+class Features(msgspec.Struct, tag=True):
+    """Images that have been through the model's processor."""
+
+    images: list[Image]
+
+
 class Run(msgspec.Struct, tag=0, array_like=True):
     prompt_ids: bytes
-    media: Chat | None
+    media: Chat | Features | None
     sampling: Sampling | None
     movable: bool
     chunk: int
     """Hand each sample back after this many tokens. 0: never."""
     legs: list[Leg]
     stream: bool = False
-    """Report the tokens of each step but the last as `Stepped`, in place of progress records."""
+    """Report tokens as they come, as `Stepped`, in place of progress records."""
 
 
 class Recall(msgspec.Struct, tag=1, array_like=True):

@@ -8,7 +8,7 @@ import msgspec
 from rollfleet.wire.failure import Failure
 from rollfleet.wire.samples import Chat, Tokens
 from rollfleet.wire.sampling import Sampling
-from rollfleet_runtime.link.messages import Order, Records
+from rollfleet_runtime.link.messages import Features, Order, Records
 
 _RECORDS = msgspec.msgpack.Decoder(Records)
 
@@ -20,10 +20,10 @@ class Group:
     sampling: Sampling | None
     on_end: Callable[["Group", Failure | None], None]
     """Called once, unless the group is cancelled."""
-    media: Chat | None = None
+    media: Chat | Features | None = None
     session: str | None = None
     on_tokens: Callable[[int, int, Tokens], None] | None = None
-    """Given the group's index, a sample's index, and each of that sample's steps but its last, once and in order."""
+    """Given the group's index, a sample's index, and its new tokens, once and in order, up to those of its end."""
     on_done: Callable[[int, int, msgspec.Raw], None] | None = None
     """Given the same indices and a sample's whole `Completion`, without waiting for the rest of the group."""
     samples: list["Sample"] = field(default_factory=list)
@@ -75,7 +75,4 @@ class Lane:
             for ticket, tokens in _RECORDS.decode(records).items():
                 if sample := self.running.get(ticket):
                     parts.setdefault(sample, [sample.prefix or Tokens()]).append(tokens)
-        return {
-            sample: Tokens(*map(b"".join, zip(*map(msgspec.structs.astuple, pieces), strict=True)))
-            for sample, pieces in parts.items()
-        }
+        return {sample: Tokens.joined(pieces) for sample, pieces in parts.items()}

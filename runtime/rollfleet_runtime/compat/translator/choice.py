@@ -1,28 +1,29 @@
 """One sample's tokens as vLLM's `CompletionOutput`s, made by its own detokenizer and logprobs processor."""
 
 from array import array
-from functools import cache, lru_cache
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from vllm.outputs import CompletionOutput, WeightVersionSpan
+from vllm.outputs import CompletionOutput, SamplingMask, WeightVersionSpan
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.engine.logprobs import LogprobsProcessor
 from vllm.v1.outputs import LogprobsLists
 
 from rollfleet.wire.samples import Array, Completion, Tokens
-
-_REMEMBERED_SPELLINGS = 2**18
+from rollfleet_runtime.compat.translator.spelling import feed, speller
 
 
 class Choice:
     def __init__(self, index: int, request: Any, tokenizer: Any, spell: bool) -> None:
         self._index = index
+        self._tokenizer = tokenizer
         self._top = request.sampling_params.logprobs
         self._detokenizer = IncrementalDetokenizer.from_new_request(tokenizer, request)
-        self._logprobs = LogprobsProcessor.from_new_request(speller(tokenizer) if spell else None, request)
+        self._logprobs = LogprobsProcessor.from_new_request(
+            speller(tokenizer) if tokenizer is not None and spell else None, request
+        )
         self._given = 0
 
     def go_on(self, tokens: Tokens) -> Any:
@@ -41,15 +42,17 @@ class Choice:
 
     def _output(self, tokens: Tokens, start: int, finished: bool, on_stop_token: bool) -> Any:
         ids = array("i", tokens.ids)[start:].tolist()
-        self._detokenizer.update(ids, on_stop_token)
+        feed(self._detokenizer, self._tokenizer, ids, on_stop_token)
         logprobs = self._logprobs.logprobs
         if logprobs is not None:
             self._logprobs._update_sample_logprobs(self._rows(tokens, start))
             logprobs = logprobs[self._given :] if self._given else logprobs
         self._given += len(ids)
-        return CompletionOutput(
-            self._index, self._detokenizer.get_next_output_text(finished, True), ids, None, logprobs
-        )
+        text = self._detokenizer.get_next_output_text(finished, True)
+        output = CompletionOutput(self._index, text, ids, None, logprobs)
+        if tokens.masks and (masks := tokens.sampling_mask()):
+            output.sampling_mask = SamplingMask(masks[start:])
+        return output
 
     def _rows(self, tokens: Tokens, start: int) -> Any:
         """For each token: its id and logprob, then those of the likeliest. Its rank is not known, which is 0."""
@@ -60,25 +63,6 @@ class Choice:
 
         ids, logprobs = beside(tokens.ids, tokens.top_ids, "<i4"), beside(tokens.logprobs, tokens.top_logprobs, "<f4")
         return LogprobsLists(ids[start:], logprobs[start:], np.zeros(len(tokens), int)[start:])
-
-
-class _Speller:
-    """A tokenizer that remembers. Logprobs decode each token by itself, which would cost more than all else here."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._wrapped = tokenizer
-        self._decode = lru_cache(_REMEMBERED_SPELLINGS)(lambda ids: str(tokenizer.decode(list(ids))))
-
-    def decode(self, ids: list[int]) -> str:
-        return self._decode(tuple(ids))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._wrapped, name)
-
-
-@cache
-def speller(tokenizer: Any) -> _Speller | None:
-    return None if tokenizer is None else _Speller(tokenizer)
 
 
 def unpack(packed: Array) -> NDArray[Any]:

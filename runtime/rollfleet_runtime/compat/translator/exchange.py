@@ -10,7 +10,9 @@ from rollfleet.wire.samples import Ask, Chat
 from rollfleet.wire.sampling import Sampling
 from rollfleet_runtime.compat.messages import Ended, FromChild, Step, Translate, Wanted
 from rollfleet_runtime.compat.translator.outputs import Outputs
+from rollfleet_runtime.compat.translator.spelling import speller
 from rollfleet_runtime.compat.translator.splicing import splice
+from rollfleet_runtime.link.messages import Features
 
 MAX_SAMPLES_PER_REQUEST = 65_536
 
@@ -21,6 +23,7 @@ class Exchange:
         self.send = send
         self.media: Chat | None = None
         """The chat, if it has images: engines process those themselves."""
+        self.features: Features | None = None
         self.spells_tokens = True
         """Whether the reply's logprobs name tokens by their text."""
         self._outputs: list[Outputs] = []
@@ -37,11 +40,11 @@ class Exchange:
         if self.order.histories is not None and sampling.n > 1:
             raise InvalidRequestError("A session follows one conversation, so n must be 1. Open one for each sample.")
         if self.order.histories and self.media is None:
-            ids = splice(tokenizer, [array("i", history).tolist() for history in self.order.histories], ids)
+            ids = splice(speller(tokenizer), [array("i", history).tolist() for history in self.order.histories], ids)
         packed = array("i", ids).tobytes()
         ask = Ask(len(self._outputs), self.media or packed, sampling, session and session[:256])
         self._outputs.append(Outputs(tokenizer, params, ids, prompt.get("prompt"), self.spells_tokens))
-        self.send(Wanted(self.order.number, ask, packed))
+        self.send(Wanted(self.order.number, ask, packed, self.features))
         return self._outputs[-1].read()
 
     def absorb(self, news: Step | Ended) -> None:

@@ -38,10 +38,11 @@ _SUPPORTED: dict[Route, Collection[str]] = {
     "completions": {*_OPENAI, "prompt", "suffix"},
     "chat": _CHAT,
     "render": _CHAT,
-    "generate": {*_REQUEST, "token_ids", "sampling_params", "output_mode", "reasoning_ended"},
+    "generate": {*_REQUEST, "token_ids", "features", "sampling_params", "output_mode", "reasoning_ended"},
     "tokenize": {*_TEMPLATE, "model", "prompt", "add_special_tokens", "return_token_strs"},
     "detokenize": {"model", "tokens"},
 }
+_FEATURES = {"mm_hashes", "mm_placeholders", "kwargs_data", "mm_metadata"}
 # OpenAI's defaults for fields that vLLM does not have.
 _OPENAI_DEFAULTS = {"store": False, "best_of": 1, "service_tier": "auto", "modalities": ["text"]}
 
@@ -58,6 +59,7 @@ def read_request(route: Route, shape: Any, body: dict[str, Any]) -> Any:
     _refuse_others(params, _SAMPLING | _OUTPUT | _DERIVED, _SAMPLING_DEFAULTS, "sampling_params.")
     grammar = (params if isinstance(params, dict) else body).get("structured_outputs")
     _refuse_others(grammar, StructuredOutputs.__struct_fields__, _GRAMMAR_DEFAULTS, "structured_outputs.")
+    _refuse_others(body.get("features"), _FEATURES, {}, "features.")
     request = shape.model_validate(body)
     for name in ("stream_options", "response_format", "tool_choice"):
         if isinstance(part := getattr(request, name, None), BaseModel):

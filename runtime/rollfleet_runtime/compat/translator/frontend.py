@@ -22,6 +22,7 @@ from rollfleet.wire.samples import Chat
 from rollfleet_runtime.compat.messages import Answer, Event, Model, Route
 from rollfleet_runtime.compat.replies import error_body
 from rollfleet_runtime.compat.translator.exchange import Exchange, current
+from rollfleet_runtime.compat.translator.features import read_features
 from rollfleet_runtime.compat.translator.fields import read_request
 from rollfleet_runtime.compat.translator.serving import build_handlers
 from rollfleet_runtime.engine.prompts import refuse_unsafe
@@ -60,15 +61,15 @@ class Frontend:
         exchange.spells_tokens = not body.get("return_tokens_as_token_ids")
         if order.route == "generate":
             exchange.spells_tokens = request.output_mode != "tokens"
+            if request.features:
+                exchange.features = read_features(request.features, len(request.token_ids), order.model.source)
         return await handler(request, SimpleNamespace(headers=order.headers, state=SimpleNamespace()))
 
     def _prepare_chat(self, exchange: Exchange, request: Any) -> None:
         if request.tool_choice not in (None, "none") and self._renderer.parser is None:
             raise InvalidRequestError(_NEEDS_A_PARSER)
-        if exchange.media is None:
+        if exchange.media is None or exchange.order.route == "render":
             return
-        if exchange.order.route == "render":
-            raise InvalidRequestError("Images cannot be rendered to features. Send them to /v1/chat/completions.")
         if request.truncate_prompt_tokens or request.add_special_tokens:
             raise InvalidRequestError("truncate_prompt_tokens and add_special_tokens are not supported with images.")
         tools = {"tools": [tool.model_dump() for tool in request.tools]} if request.tools else {}

@@ -1,7 +1,6 @@
 """The fleet's tokens for one prompt, as vLLM's `RequestOutput`s."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator
 from types import SimpleNamespace
 from typing import Any
@@ -15,21 +14,22 @@ from vllm.v1.outputs import LogprobsTensors
 
 from rollfleet.wire.samples import Completion, Tokens
 from rollfleet_runtime.compat.messages import Ended, Step
-from rollfleet_runtime.compat.translator.choice import Choice, speller, unpack
+from rollfleet_runtime.compat.translator.choice import Choice, unpack
+from rollfleet_runtime.compat.translator.spelling import context_of, speller
 
-# An event costs ten times as much as a token in it, and no reader sees this gap.
-_STREAM_GAP_S = 0.025
 _COMPLETION = msgspec.msgpack.Decoder(Completion)
 
 
 class Outputs:
     def __init__(self, tokenizer: Any, params: Any, prompt_ids: list[int], text: str | None, spell: bool) -> None:
+        self._tokenizer = tokenizer if params.detokenize else None
+        context = [] if self._tokenizer is None else context_of(prompt_ids, tokenizer, params.skip_special_tokens)
         self._request = SimpleNamespace(
-            request_id="", sampling_params=params, prompt_token_ids=prompt_ids, prompt_embeds=None
+            request_id="", sampling_params=params, prompt_token_ids=context, prompt_embeds=None
         )
+        self._prompt_ids = prompt_ids
         self._params = params
         self._text = text
-        self._tokenizer = tokenizer if params.detokenize else None
         self._spell = spell
         # A prompt's logprobs come with a sample's end, and a stream must begin with them.
         self._streams = params.output_kind == RequestOutputKind.DELTA and params.prompt_logprobs is None
@@ -37,7 +37,6 @@ class Outputs:
         self._steps: dict[int, list[Tokens]] = {}
         self._ends: dict[int, Ended] = {}
         self._running = params.n
-        self._next_output = 0.0
 
     def put(self, news: Step | Ended) -> None:
         if isinstance(news, Ended):
@@ -46,21 +45,17 @@ class Outputs:
             if self._streams or not self._running:
                 self._news.set()
         elif self._streams:
-            if not self._steps:
-                asyncio.get_running_loop().call_later(self._next_output - time.monotonic(), self._news.set)
             self._steps.setdefault(news.sample, []).append(news.tokens)
+            self._news.set()
 
     async def read(self) -> AsyncGenerator[Any, None]:
-        """A stream's first tokens and its last go out at once, and those between in batches."""
         choices: dict[int, Choice] = {}
         finished = False
         while not finished:
             await self._news.wait()
             self._news.clear()
             steps, ends, self._steps, self._ends = self._steps, self._ends, {}, {}
-            if not steps and not ends:
-                continue
-            finished, self._next_output = not self._running, time.monotonic() + _STREAM_GAP_S
+            finished = not self._running
             outputs, scored = [], None
             for sample in sorted(steps.keys() | ends.keys()):
                 choice = choices.pop(sample, None) or Choice(sample, self._request, self._tokenizer, self._spell)
@@ -69,19 +64,16 @@ class Outputs:
                     outputs.append(choice.end(completion, end.aborted))
                     scored = scored or self._prompt_logprobs(completion)
                 else:
-                    outputs.append(choice.go_on(_joined(steps[sample])))
+                    outputs.append(choice.go_on(Tokens.joined(steps[sample])))
                     choices[sample] = choice
-            yield RequestOutput("", self._text, self._request.prompt_token_ids, scored, outputs, finished)
+            yield RequestOutput("", self._text, self._prompt_ids, scored, outputs, finished)
 
     def _prompt_logprobs(self, completion: Completion) -> Any:
         if self._params.prompt_logprobs is None:
             return None
-        processor = LogprobsProcessor.from_new_request(speller(self._tokenizer), self._request)
+        tokenizer = None if self._tokenizer is None else speller(self._tokenizer)
+        processor = LogprobsProcessor.from_new_request(tokenizer, self._request)
         if completion.prompt_ids and completion.prompt_logprobs and completion.prompt_ranks:
             columns = (completion.prompt_ids, completion.prompt_logprobs, completion.prompt_ranks)
             processor._update_prompt_logprobs(LogprobsTensors(*(torch.tensor(unpack(each)) for each in columns)))
         return processor.prompt_logprobs
-
-
-def _joined(steps: list[Tokens]) -> Tokens:
-    return Tokens(*map(b"".join, zip(*map(msgspec.structs.astuple, steps), strict=True)))

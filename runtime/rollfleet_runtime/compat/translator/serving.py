@@ -17,10 +17,13 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from rollfleet_runtime.compat.messages import Model
 from rollfleet_runtime.compat.translator.exchange import current
+from rollfleet_runtime.compat.translator.features import sealed
 from rollfleet_runtime.compat.translator.fields import sampling_of
 
-# No sampling default comes from the model's files, and no image leaves this process.
-_FIXED_ARGUMENTS = {"generation_config": "vllm", "override_generation_config": {}, "mm_processor_cache_type": "lru"}
+# No sampling default comes from the model's files.
+_FIXED_ARGUMENTS: dict[str, Any] = {"generation_config": "vllm", "override_generation_config": {}}
+# These would need an engine beside this process: one shares memory with it, and the other asks for its GPU.
+_FIXED_ARGUMENTS |= {"mm_processor_cache_type": "lru", "return_sampling_mask": False}
 
 
 class FleetEngine:
@@ -71,4 +74,8 @@ async def build_handlers(model: Model) -> Any:
     # The gateway has already matched the request's model to a pool.
     state.openai_serving_models.is_base_model = lambda _: True
     state.openai_serving_models.model_name = lambda _=None: current.get().order.name
+    extract = state.serving_render._extract_mm_features
+    state.serving_render._extract_mm_features = lambda prompt, **how: sealed(
+        extract(prompt, **how), prompt, model.source
+    )
     return state
