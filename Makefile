@@ -5,7 +5,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 REGISTRY ?= localhost
 BUILD ?= docker build
 
-.PHONY: generate images image-operator image-cpu image-gpu e2e env lock lint test demo chaos
+.PHONY: generate images image-operator image-cpu image-gpu e2e env lock lint test demo chaos bench
 
 env: .venv/installed
 
@@ -32,6 +32,14 @@ demo: env
 
 chaos: env
 	$(BIN)/python -m benchmarks.chaos
+
+bench: env .venv/router/bin/vllm-router
+	$(BIN)/python -m benchmarks $(ONLY)
+
+# A peer in the benchmarks. Its dependencies stay out of ours.
+.venv/router/bin/vllm-router: | .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/router
+	$(BIN)/uv pip install --quiet --python .venv/router/bin/python vllm-router==0.1.17
 
 generate: env
 	$(BIN)/python -m rollfleet_operator.definition

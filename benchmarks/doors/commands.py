@@ -27,7 +27,7 @@ def manifests(folder, name, fleets, pools):
 
 def run(url):
     def launch(*command):
-        environment = os.environ | {"ROLLFLEET_URL": url, "ROLLFLEET_TOKEN": TOKEN}
+        environment = os.environ | {"ROLLFLEET_URL": url, "ROLLFLEET_TOKEN": TOKEN, "PYTHONDONTWRITEBYTECODE": ""}
         subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
 
     heading("Commands", ONCE)
