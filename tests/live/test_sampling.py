@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 
 from rollfleet import AsyncClient, InvalidRequestError, Prompt, SampleError
+from tests.manual.running import CLIENT_PAGES, run_examples
 from tests.support.architectures import build_model
 from tests.support.fleets import engine_processes, running_fleet
 from tests.support.models import NAN_TOKEN, byte_tokenizer, reward_checkpoint, tiny_checkpoint, vision_checkpoint
@@ -41,6 +42,7 @@ def fleet(models, tmp_path_factory):
     spec = {
         "model": folder / "policy",
         "engineArgs": {"max-model-len": 1024, "max_num_seqs": MAX_NUM_SEQS, "max_num_batched_tokens": 256},
+        "sleepMode": True,
         "auxiliary": [{"name": name, "model": folder / name} for name in ("reward", "judge")],
     }
     # What Kubernetes injects when a Service is named vllm.
@@ -243,3 +245,11 @@ def test_it_listens_on_loopback_only(fleet):
     sockets = [socket for process in processes if process.is_running() for socket in process.net_connections()]
     addresses = {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN}
     assert {address.removeprefix("::ffff:") for address in addresses} <= {"127.0.0.1", "::1"}
+
+
+# These publish, so they come after the tests that expect version 0.
+@pytest.mark.parametrize("page", CLIENT_PAGES)
+def test_the_manuals_examples_run(fleet, page, tmp_path, monkeypatch):
+    names = run_examples(page, fleet, tmp_path, monkeypatch)
+    if page == "docs/client.md":
+        assert 0 < names["ratios"].log().abs().max() < TOLERANCE

@@ -8,17 +8,15 @@ from pathlib import Path
 
 import httpx
 import pytest
-from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 
 from rollfleet import RollfleetError
 from rollfleet_runtime.gateway import __main__ as program
 from rollfleet_runtime.openapi.document import document
-from rollfleet_runtime.openapi.operations import SECTIONS
+from tests.openapi.schemas import DESCRIBED, mistakes
 from tests.support.simulated_cluster import SimulatedCluster
 from tests.support.simulated_gateway import TOKEN, SimulatedGateway
 
-DESCRIBED = set().union(*SECTIONS.values())
 MODEL = Path(__file__).parents[1] / "weights/format-1/model"
 
 
@@ -37,15 +35,6 @@ async def http(tmp_path, monkeypatch):
     serving.cancel()
     with pytest.raises(asyncio.CancelledError):
         await serving
-
-
-def mistakes(value, *steps):
-    """What is wrong with `value` by the schema that lies at `steps` under the document's paths."""
-    whole = document(DESCRIBED)
-    schema = whole["paths"]
-    for step in (*steps, "content", "application/json", "schema"):
-        schema = schema[step]
-    return [error.message for error in Draft202012Validator({**whole, **schema}).iter_errors(value)]
 
 
 async def test_the_served_document_is_valid_and_has_every_route_and_no_other(http):
