@@ -70,6 +70,8 @@ def test_a_folder_is_published_exported_and_rolled_back(bare, checkpoint, tmp_pa
     assert command(bare, "publish", trained) == (0, "Published version 1.\n")
     assert command(bare, "rollback", 0)[0] == 0
     assert_serves(bare, weights(), 2)
+    rewritten = tmp_path / "weights/uploads" / bare.service.history.versions[2].upload
+    assert sorted(file.name for file in rewritten.iterdir()) == ["0", "manifest"], "small tensors share a block"
     assert command(bare, "export", 1, tmp_path / "out")[0] == 0
     loaded, expected = (AutoModelForCausalLM.from_pretrained(f).state_dict() for f in (tmp_path / "out", trained))
     assert loaded.keys() == expected.keys()

@@ -1,6 +1,6 @@
 """Cuts what is to be sent into blocks. A piece does its work when it is called, on a worker thread."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -20,6 +20,8 @@ class Encoded(NamedTuple):
 
 
 Piece = Callable[[], Encoded]
+Part = tuple[Span, torch.Tensor]
+"""A span and its words."""
 
 
 def cut_spans(spans: Sequence[Span], low: int, high: int) -> tuple[Span, ...]:
@@ -34,17 +36,29 @@ def cut_spans(spans: Sequence[Span], low: int, high: int) -> tuple[Span, ...]:
     return tuple(kept)
 
 
-def whole_pieces(spans: Sequence[Span], words: torch.Tensor) -> Iterator[Piece]:
-    """`words` must be fully written, and stay as it is until the pieces have run."""
+def whole_pieces(parts: Iterable[Part]) -> Iterator[Piece]:
+    """Packs parts of one word size and device. They must be fully written, and stay so until the pieces have run."""
+    block: list[Part] = []
+    room = MAX_WHOLE_BLOCK_BYTES
+    for span, words in parts:
+        done = 0
+        while done < span.count:
+            count = min(span.count - done, room // words.itemsize)
+            block.append((Span(span.tensor, span.start + done, count), words[done : done + count]))
+            done, room = done + count, room - count * words.itemsize
+            if room < words.itemsize:
+                yield partial(_encode_whole, block)
+                block, room = [], MAX_WHOLE_BLOCK_BYTES
+    if block:
+        yield partial(_encode_whole, block)
 
-    def encode(low: int, high: int) -> Encoded:
-        # On the trainer's stream, the copy would wait behind its next step.
-        with torch.cuda.stream(torch.cuda.Stream(words.device)) if words.is_cuda else nullcontext():
-            values = words[low:high].cpu()
-        return Encoded(codec.encode_whole(to_numpy(values)), cut_spans(spans, low, high))
 
-    size = MAX_WHOLE_BLOCK_BYTES // words.itemsize
-    return (partial(encode, low, low + size) for low in range(0, len(words), size))
+def _encode_whole(block: Sequence[Part]) -> Encoded:
+    spans, parts = zip(*block, strict=True)
+    # On the trainer's stream, the copy would wait behind its next step.
+    with torch.cuda.stream(torch.cuda.Stream(parts[0].device)) if parts[0].is_cuda else nullcontext():
+        values = [to_numpy(words.cpu()) for words in parts]
+    return Encoded(codec.encode_whole(np.concatenate(values) if len(values) > 1 else values[0]), spans)
 
 
 def sparse_pieces(spans: Sequence[Span], index: torch.Tensor, steps: torch.Tensor) -> Iterator[Piece]:

@@ -12,6 +12,7 @@ from rollfleet.weights.codec import Words
 
 # So that an index into a region fits 32 bits, with room for a kernel's last tile.
 MAX_REGION_WORDS = 1 << 30
+_INT32_MAX = 2**31 - 1
 WORD_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -43,8 +44,8 @@ class Region:
         """Of the sorted positions `start + index`, those held here, as indices into this region, with their values."""
         rows, columns = self.words.shape
         offset = self.start - start
-        bounds = np.clip([offset, offset + (rows - 1) * self.stride + columns], 0, np.iinfo(np.int32).max)
-        first, last = index.searchsorted(bounds.astype(np.int32))
+        bounds = [min(max(bound, 0), _INT32_MAX) for bound in (offset, offset + (rows - 1) * self.stride + columns)]
+        first, last = index.searchsorted(np.array(bounds, np.int32)).tolist()
         index, values = index[first:last], values[first:last]
         if first == last:
             return index, values

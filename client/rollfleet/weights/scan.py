@@ -11,12 +11,13 @@ import torch
 
 from rollfleet.errors import WeightsError
 from rollfleet.weights.kernels import digest_of, kernels_for
-from rollfleet.weights.pieces import Piece, sparse_pieces, whole_pieces
+from rollfleet.weights.pieces import Part, Piece, sparse_pieces, whole_pieces
 from rollfleet.weights.regions import WORD_TYPES, Region, as_words
 from rollfleet.weights.snapshot import Layout, Placement, Snapshot, keeper
 from rollfleet.wire.weights import DIGEST_MODULUS, Served, Span, TensorSpec
 
-WINDOW_BYTES = {"cuda": 1 << 29, "cpu": 1 << 25}
+# On the host, small enough that each window takes the memory that the last one freed.
+WINDOW_BYTES = {"cuda": 1 << 29, "cpu": 1 << 24}
 # Above this share, a staged change (index and step) takes more memory than the words themselves.
 _MOST_CHANGED = 1 / 3
 _CASTABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -94,22 +95,12 @@ class Scan:
     def uncompared(self) -> Iterator[Piece]:
         """Whole pieces of the tensors that differ from the fleet's, where no changes were sent."""
         for spans, words in self.snapshot.windows.items():
-            if spans in self._compared:
-                continue
-            run: list[Span] = []
-            low = high = 0
-            for span in spans:
-                if self._differs(span.tensor):
-                    run.append(span)
-                else:
-                    yield from whole_pieces(run, words[low:high])
-                    run, low = [], high + span.count
-                high += span.count
-            yield from whole_pieces(run, words[low:high])
+            if spans not in self._compared:
+                yield from whole_pieces(part for part in _parts(spans, words) if self._differs(part[0].tensor))
 
     def everything(self) -> Iterator[Piece]:
         for spans, words in self.snapshot.windows.items():
-            yield from whole_pieces(spans, words)
+            yield from whole_pieces(_parts(spans, words))
 
     def _differs(self, place: int) -> bool:
         return self._served.digests is None or self._served.digests[place] != self.snapshot.digests[place]
@@ -139,8 +130,7 @@ class Scan:
         spans, words = tuple(window.spans), window.words[: window.filled]
         if 2 * len(words) < len(window.words):
             words = words.clone()
-        parts = words.split([span.count for span in spans])
-        regions = [Region.flat(span.tensor, span.start, part) for span, part in zip(spans, parts, strict=True)]
+        regions = [Region.flat(span.tensor, span.start, part) for span, part in _parts(spans, words)]
         masks = [_NOT_FINITE.get(self._served.tensors[span.tensor].dtype, 0) for span in spans]
         self._sums.append((spans, kernels_for(words.device).digester(regions, masks)()))
         self.snapshot.windows[spans] = self._keepers[words.device](words)
@@ -159,6 +149,10 @@ class Scan:
             self._compared.add(spans)
             for piece in sparse_pieces(spans, *changes):
                 self._send(piece)
+
+
+def _parts(spans: Layout, words: torch.Tensor) -> Iterator[Part]:
+    return zip(spans, words.split([span.count for span in spans]), strict=True)
 
 
 def _checked_dtype(name: str, tensor: torch.Tensor, spec: TensorSpec) -> torch.dtype:

@@ -5,6 +5,7 @@ except that an eight-byte element is two words.
 """
 
 import uuid
+from functools import cached_property
 from math import prod
 from typing import Annotated, Any
 
@@ -53,7 +54,7 @@ class TensorSpec(msgspec.Struct, frozen=True):
         return self.nbytes // self.word_bytes
 
 
-class Catalog(msgspec.Struct, kw_only=True):
+class Catalog(msgspec.Struct, kw_only=True, dict=True):
     """The tensors that a fleet serves, under their checkpoint names."""
 
     tensors: list[TensorSpec]
@@ -64,7 +65,7 @@ class Catalog(msgspec.Struct, kw_only=True):
     config: dict[str, Any] = {}
     """The model's config.json."""
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in self.tensors)
 

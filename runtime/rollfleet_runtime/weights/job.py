@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 
 from rollfleet.errors import RollfleetError, StoreError, WeightsError
 from rollfleet.weights.kernels.cpu import THREADS
-from rollfleet.weights.pieces import Piece, whole_pieces
+from rollfleet.weights.pieces import Part, Piece, whole_pieces
 from rollfleet.wire.weights import Block, Span
 from rollfleet_runtime.weights.base_model import base_folder
 from rollfleet_runtime.weights.export import write_checkpoint
@@ -70,11 +71,12 @@ def _rewrite(store: Store, copy: HostCopy, manifest: Manifest, task: Rewrite) ->
         store.add_block(task.upload, str(number), payload)
         return Block(str(number), len(payload), spans, None)
 
-    pieces: list[Piece] = []
+    by_word_size: dict[int, list[Part]] = defaultdict(list)
     for place, name in enumerate(copy.tensors):
         if task.unless is None or task.unless[place] != manifest.digests[place]:
             words = copy.words(name)
-            pieces += whole_pieces([Span(place, 0, len(words))], words)
+            by_word_size[words.itemsize].append((Span(place, 0, len(words)), words))
+    pieces = [piece for parts in by_word_size.values() for piece in whole_pieces(parts)]
     # Blocks are never overwritten, so those of an attempt that was cut short must go first.
     store.delete_upload(task.upload)
     with ThreadPoolExecutor(THREADS) as threads:

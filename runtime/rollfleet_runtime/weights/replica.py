@@ -9,17 +9,19 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from rollfleet.weights import codec
+from rollfleet.weights.codec import Words
 from rollfleet.weights.kernels import kernels_for
 from rollfleet.weights.kernels.cpu import THREADS
 from rollfleet.weights.regions import Edit, Region
-from rollfleet.wire.weights import DIGEST_MODULUS, Block, Catalog
+from rollfleet.wire.weights import DIGEST_MODULUS, Block, Catalog, Span
 from rollfleet_runtime.weights.staging_area import StagingArea
 
 Fetch = Callable[[str], bytes]
@@ -112,25 +114,29 @@ class Replica:
 
     def _decode(self, block: Block, payload: bytes) -> list[Edit]:
         word_bytes = self._catalog.tensors[block.spans[0].tensor].word_bytes
-        *offsets, reach = 0, *accumulate(span.count for span in block.spans)
-        parts = [
-            (region, span, offset)
-            for span, offset in zip(block.spans, offsets, strict=True)
+        offsets = [0, *accumulate(span.count for span in block.spans)]
+        if block.changes is None:
+            return self._overwrites(block.spans, offsets, codec.decode_whole(payload, offsets[-1], word_bytes))
+        return self._steps(block.spans, offsets, *codec.decode_changes(payload, block.changes, offsets[-1], word_bytes))
+
+    def _overwrites(self, spans: Sequence[Span], offsets: list[int], words: Words) -> list[Edit]:
+        cuts = [
+            (region, *region.cut(span.start, words[offset : offset + span.count]))
+            for span, offset in zip(spans, offsets, strict=False)
             for region in self._by_tensor.get(span.tensor, ())
         ]
-        if block.changes is None:
-            words = codec.decode_whole(payload, reach, word_bytes)
-            cuts = [(r, *r.cut(span.start, words[offset : offset + span.count])) for r, span, offset in parts]
-            cuts = [cut for cut in cuts if len(cut[2])]
-            values = self._area.place([cut[2] for cut in cuts])
-            return [Edit(region, placed, first=first) for (region, first, _), placed in zip(cuts, values, strict=True)]
-        index, steps = codec.decode_changes(payload, block.changes, reach, word_bytes)
+        cuts = [cut for cut in cuts if len(cut[2])]
+        values = self._area.place([cut[2] for cut in cuts])
+        return [Edit(region, placed, first=first) for (region, first, _), placed in zip(cuts, values, strict=True)]
+
+    def _steps(self, spans: Sequence[Span], offsets: list[int], index: NDArray[np.int32], steps: Words) -> list[Edit]:
+        bounds = pairwise(index.searchsorted(np.array(offsets, np.int32)).tolist())
         chosen = []
-        for region, span, offset in parts:
-            low, high = index.searchsorted(np.array([offset, offset + span.count], np.int32))
-            held, held_steps = region.select(span.start - offset, index[low:high], steps[low:high])
-            if len(held):
-                chosen.append((region, held_steps, held))
+        for span, offset, (low, high) in zip(spans, offsets, bounds, strict=False):
+            for region in self._by_tensor.get(span.tensor, ()) if low < high else ():
+                held, held_steps = region.select(span.start - offset, index[low:high], steps[low:high])
+                if len(held):
+                    chosen.append((region, held_steps, held))
         values = self._area.place([choice[1] for choice in chosen])
         indices = self._area.place([choice[2] for choice in chosen])
         return [Edit(choice[0], value, at) for choice, value, at in zip(chosen, values, indices, strict=True)]

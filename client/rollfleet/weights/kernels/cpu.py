@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +21,8 @@ R = TypeVar("R")
 THREADS = min(os.cpu_count() or 1, 8)
 _CHUNK = 1 << 17
 _TASK = 1 << 22
+_BATCHES = 8 * THREADS
+_RUN_OFFSETS = np.arange(_CHUNK, dtype=np.uint32)[None] * np.uint32(POSITION_FACTOR)
 
 
 def digester(regions: Sequence[Region], masks: Sequence[int] | None = None) -> Callable[[], torch.Tensor]:
@@ -52,8 +55,11 @@ def changes(new: torch.Tensor, old: torch.Tensor, most: int) -> tuple[torch.Tens
 
 
 def _each(work: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
+    """In batches, since a thread takes longer to pick up a small tensor than to deal with it."""
+    size = len(tasks) // _BATCHES + 1
     with ThreadPoolExecutor(THREADS) as threads:
-        return list(threads.map(work, tasks))
+        batches = threads.map(lambda first: list(map(work, tasks[first : first + size])), range(0, len(tasks), size))
+        return list(chain.from_iterable(batches))
 
 
 def _chunks(start: int, stride: int, words: Words, size: int) -> Iterator[tuple[int, Words]]:
@@ -76,7 +82,7 @@ def _hash_sum(mixed: NDArray[np.uint32], words: Words) -> int:
 
 def _digest(start: int, stride: int, words: Words, mask: int = 0) -> tuple[int, int]:
     digest, masked = 0, False
-    offsets = None
+    offsets = _RUN_OFFSETS if len(words) == 1 else None
     for at, chunk in _chunks(start, stride, words, _CHUNK):
         rows, columns = chunk.shape
         if offsets is None:
