@@ -13,7 +13,6 @@ from rollfleet_operator.objects import Object
 _KUBERAY_START = timedelta(seconds=10)
 # A kubelet often fails its first try at a mount.
 _SANDBOX_START = timedelta(seconds=20)
-_POD_REFUSALS = {"FailedCreate", "FailedToCreateHeadPod", "FailedToCreateWorkerPod"}
 
 
 def laggards(ray_cluster: Object, gateway_set: Object, pods: list[Pod], now: datetime) -> list[Object]:
@@ -44,8 +43,11 @@ def cause_in_events(subject: Object, events: list[Object]) -> Cause | None:
     name, message = subject["metadata"]["name"], latest["message"]
     if subject["kind"] == "Pod":
         return Cause("ContainerNotCreated", f"Pod {name} cannot start: {message}")
-    if latest["reason"] in _POD_REFUSALS:
+    if latest["reason"] == "FailedCreate":
         return pods_refused(subject, message)
+    # KubeRay keeps a condition about its pods, which unlike an Event is withdrawn.
+    if "Pod" in latest["reason"]:
+        return None
     return Cause("ObjectRefused", f"{subject['kind']} {name} cannot be acted on: {message}")
 
 
