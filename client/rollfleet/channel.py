@@ -1,7 +1,7 @@
-"""One call's WebSocket to the gateway, kept up through restarts.
+"""A WebSocket to the gateway, kept up through restarts.
 
-A prompt stays in `_unanswered` until its one answer is taken, and each new connection submits those again. The call's
-key makes the gateway drop what an earlier connection left running, so nothing is lost or sampled twice over.
+A prompt stays in `_unanswered` until its one answer is taken, and each new connection submits those again. The
+channel's key makes the gateway drop what an earlier connection left running, so nothing is lost or sampled twice over.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import aiohttp
@@ -28,11 +29,15 @@ _CLOSE_S = 1.0
 _BATCH_ASKS = 256
 _BATCH_BYTES = 2**20
 _REPLIES = msgspec.msgpack.Decoder(list[Reply])
+_TICKETS = count()
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
     index: int
+    """The prompt's position in its call or stream."""
+    ticket: int
+    """Its index on the wire, where calls may share a connection."""
     encoded: bytes
     prompt_ids: bytes
     metadata: Any
@@ -40,14 +45,15 @@ class Question:
 
     @classmethod
     def of(cls, ask: Ask, metadata: Any) -> "Question":
+        ticket = next(_TICKETS)
         try:
-            encoded = msgspec.msgpack.encode(ask)
+            encoded = msgspec.msgpack.encode(msgspec.structs.replace(ask, index=ticket))
         except (UnicodeEncodeError, OverflowError) as error:
             raise InvalidRequestError(f"Prompt {ask.index}: {error}") from None
         if len(encoded) > MAX_BODY_BYTES - 2 * _BATCH_BYTES:
             raise InvalidRequestError(f"Prompt {ask.index}: it is too large for a message of {MAX_BODY_BYTES} bytes.")
         ids = ask.content if isinstance(ask.content, bytes) else b""
-        return cls(ask.index, encoded, ids, metadata, ask.sampling.n if ask.sampling else 1)
+        return cls(ask.index, ticket, encoded, ids, metadata, ask.sampling.n if ask.sampling else 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,17 +74,28 @@ class Channel:
         self._query = {"pool": pool, "key": secrets.token_hex(16)}
         self._unanswered: dict[int, Question] = {}
         self._unsent: deque[Question] = deque()
+        self._withdrawn: list[int] = []
         self._has_unsent = asyncio.Event()
         self._changed = asyncio.Event()
         self._outage: Retries | None = None
         self._task = asyncio.create_task(self._stay_connected())
         self._task.add_done_callback(lambda _: self._changed.set())
 
+    @property
+    def is_well(self) -> bool:
+        return self._outage is None and not self._task.done()
+
     def ask(self, questions: Iterable[Question]) -> None:
         for question in questions:
-            self._unanswered[question.index] = question
+            self._unanswered[question.ticket] = question
             self._unsent.append(question)
         self._has_unsent.set()
+
+    def withdraw(self, tickets: list[int]) -> None:
+        self._withdrawn += [ticket for ticket in tickets if self._unanswered.pop(ticket, None)]
+        if self._withdrawn:
+            self._unsent = deque(question for question in self._unsent if question.ticket in self._unanswered)
+            self._has_unsent.set()
 
     async def changed(self) -> None:
         """Wait for an answer or a tick. Raises once the channel has given up."""
@@ -130,14 +147,15 @@ class Channel:
 
     async def _send(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         while True:
-            while self._unsent:
+            while self._unsent or self._withdrawn:
                 batch: list[msgspec.Raw] = []
                 size = 0
                 while self._unsent and len(batch) < _BATCH_ASKS and size < _BATCH_BYTES:
                     batch.append(msgspec.Raw(self._unsent.popleft().encoded))
                     size += len(batch[-1])
+                withdrawn, self._withdrawn = self._withdrawn, []
                 try:
-                    await socket.send_bytes(msgspec.msgpack.encode({"asks": batch}))
+                    await socket.send_bytes(msgspec.msgpack.encode({"asks": batch, "withdrawn": withdrawn}))
                 except CONNECTION_ERRORS:
                     return  # The receiver finds that out too, and reconnects.
             self._has_unsent.clear()
@@ -163,23 +181,7 @@ class Channel:
 
 def _result(reply: Finished | Refused, question: Question) -> Group | RollfleetError:
     if isinstance(reply, Refused):
-        return reply.failure.error(f"Prompt {reply.index}: ")
-    return read_group(reply, reply.prompt_ids or question.prompt_ids, question.metadata)
-
-
-async def answer_all(transport: Transport, pool: str, questions: list[Question]) -> list[Group]:
-    """A group for each question, in their order. The first refusal cancels the rest."""
-    channel = Channel(transport, pool)
-    groups: list[Group] = []
-    try:
-        channel.ask(questions)
-        while len(groups) < len(questions):
-            await channel.changed()
-            while channel.answers:
-                result = channel.answers.popleft().result
-                if isinstance(result, RollfleetError):
-                    raise result
-                groups.append(result)
-    finally:
-        await channel.close()
-    return sorted(groups, key=lambda group: group.index)
+        return reply.failure.error(f"Prompt {question.index}: ")
+    group = read_group(reply, reply.prompt_ids or question.prompt_ids, question.metadata)
+    group.index = question.index
+    return group

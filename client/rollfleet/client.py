@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 from urllib.parse import quote, urlencode
 
-from rollfleet.channel import Channel, Question, answer_all
+from rollfleet.calls import Calls
+from rollfleet.channel import Channel, Question
 from rollfleet.errors import InvalidRequestError
 from rollfleet.feed import Feed, VersionWatch
 from rollfleet.prompts import AskMaker, PromptLike, check_prompts
@@ -25,20 +26,19 @@ from rollfleet.wire.status import FleetStatus
 if TYPE_CHECKING:
     from rollfleet.weights.publisher import Publisher
 
-T = TypeVar("T")
-
 log = logging.getLogger(__name__)
 
 _POLICY = "policy"
 
 
-class _Calls:
+class _Base:
     def __init__(self, url: str | None = None, token: str | None = None, timeout: float = DEFAULT_TIMEOUT_S) -> None:
         """`url` and `token` default to ROLLFLEET_URL and ROLLFLEET_TOKEN.
 
         `timeout` is how many seconds a call waits for a fleet that is unreachable or has no engine.
         """
         self._transport = Transport(url, token, timeout)
+        self._calls = Calls(self._transport)
         self._versions = VersionWatch()
         self._publisher: Publisher | None = None
 
@@ -47,7 +47,7 @@ class _Calls:
         return self._transport.url
 
     async def _generate(self, pool: str, questions: list[Question]) -> Groups:
-        return Groups(await answer_all(self._transport, pool, questions))
+        return Groups(await self._calls.answer(pool, questions))
 
     async def _score(self, pool: str, questions: list[Question]) -> list[list[float]]:
         return [sample.scores or [] for sample in (await self._generate(pool, questions)).samples]
@@ -126,7 +126,7 @@ def _questions(prompts: Iterable[PromptLike], arguments: Mapping[str, Any] | Non
     return [Question.of(*maker.make(index, prompt)) for index, prompt in enumerate(prompts)]
 
 
-class Client(_Calls):
+class Client(_Base):
     def generate(self, prompts: Iterable[PromptLike], *, pool: str = _POLICY, **sampling: Any) -> Groups:
         """A group of `n` samples for each prompt, in the prompts' order."""
         return self._transport.run(self._generate(pool, _questions(prompts, sampling)))
@@ -198,11 +198,11 @@ class Client(_Calls):
         self.close()
 
 
-class AsyncClient(_Calls):
+class AsyncClient(_Base):
     """`Client` for asyncio."""
 
     async def generate(self, prompts: Iterable[PromptLike], *, pool: str = _POLICY, **sampling: Any) -> Groups:
-        return await self._run(self._generate(pool, _questions(prompts, sampling)))
+        return await self._transport.wait(self._generate(pool, _questions(prompts, sampling)))
 
     def stream(
         self,
@@ -220,7 +220,7 @@ class AsyncClient(_Calls):
         return AsyncStream(self._transport, feed, maker, prompts)
 
     async def score(self, prompts: Iterable[PromptLike], *, pool: str) -> list[list[float]]:
-        return await self._run(self._score(pool, _questions(prompts, None)))
+        return await self._transport.wait(self._score(pool, _questions(prompts, None)))
 
     @overload
     async def publish(self, source: Any, *, wait: Literal[True] = True, **options: Any) -> int: ...
@@ -241,25 +241,25 @@ class AsyncClient(_Calls):
         return await published if wait else published
 
     async def rollback(self, version: int) -> int:
-        return await self._run(self._rollback(version))
+        return await self._transport.wait(self._rollback(version))
 
     async def sleep(self, level: int = 1, *, pool: str | None = None) -> None:
-        await self._run(self._change_sleep("sleep", level=level, pool=pool))
+        await self._transport.wait(self._change_sleep("sleep", level=level, pool=pool))
 
     async def wake_up(self, tags: Sequence[str] | None = None, *, pool: str | None = None) -> None:
-        await self._run(self._change_sleep("wake_up", tags=tags, pool=pool))
+        await self._transport.wait(self._change_sleep("wake_up", tags=tags, pool=pool))
 
     async def open_session(self, ttl: float = DEFAULT_TTL_S) -> Session:
-        return await self._run(open_session(self._transport, ttl))
+        return await self._transport.wait(open_session(self._transport, ttl))
 
     async def trajectory(self, session: Session | str, *, close: bool = True) -> Trajectory:
-        return await self._run(trajectory(self._transport, session, close))
+        return await self._transport.wait(trajectory(self._transport, session, close))
 
     async def status(self) -> FleetStatus:
-        return await self._run(self._status())
+        return await self._transport.wait(self._status())
 
     async def drain(self, engine: str) -> None:
-        await self._run(self._drain(engine))
+        await self._transport.wait(self._drain(engine))
 
     async def close(self) -> None:
         await asyncio.to_thread(self._close)
@@ -269,6 +269,3 @@ class AsyncClient(_Calls):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-    async def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        return await asyncio.wrap_future(self._transport.submit(work))

@@ -49,6 +49,15 @@ class LoopThread:
         finally:
             future.cancel()
 
+    async def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """`run`, from another event loop."""
+        try:
+            return await asyncio.wrap_future(self.submit(work))
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise InvalidRequestError(CLOSED) from None
+
     def stop(self, patience: float | None = None) -> None:
         if not self._thread.is_alive():
             return

@@ -1,6 +1,5 @@
 """Groups as they finish, from a source of prompts that is read only as fast as it is needed."""
 
-import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from itertools import islice
 from typing import Self, SupportsIndex
@@ -105,7 +104,7 @@ class AsyncStream(_Stream):
         self._prompts = aiter(prompts) if isinstance(prompts, AsyncIterable) else _as_async(prompts)
 
     async def take(self, count: int) -> Groups:
-        while hungry := await asyncio.wrap_future(self._transport.submit(self._gather(count))):
+        while hungry := await self._transport.wait(self._gather(count)):
             try:
                 for _ in range(hungry.prompts):
                     self._offer(await anext(self._prompts))
@@ -115,7 +114,7 @@ class AsyncStream(_Stream):
 
     async def close(self) -> None:
         if self._transport.is_open:
-            await asyncio.wrap_future(self._transport.submit(self._feed.close()))
+            await self._transport.wait(self._feed.close())
 
     def __aiter__(self) -> Self:
         return self

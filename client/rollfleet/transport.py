@@ -59,6 +59,9 @@ class Transport:
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         return self._thread.run(work)
 
+    async def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        return await self._thread.wait(work)
+
     def close(self) -> None:
         self._thread.stop()
 

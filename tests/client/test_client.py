@@ -1,5 +1,6 @@
 """The client against the real gateway routes."""
 
+import asyncio
 import copy
 import dataclasses
 import gc
@@ -10,8 +11,10 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -130,6 +133,35 @@ def test_a_failed_prompt_cancels_the_rest_of_its_call(gateway, client):
     assert gateway.backlog.samples == 0
 
 
+async def test_overlapping_calls_share_sockets_and_get_their_own_groups_through_a_restart(gateway):
+    async with AsyncClient(gateway.url, TOKEN) as client:
+        calls = [asyncio.create_task(client.generate([[at], [at, 1]], max_tokens=12)) for at in range(200)]
+        await asyncio.to_thread(gateway.wait_until, lambda: gateway.tokens > 1000)
+        remote = [each.raddr.port for each in psutil.Process().net_connections() if each.raddr]
+        await asyncio.to_thread(gateway.restart)
+        for at, (first, second) in enumerate(await asyncio.gather(*calls)):
+            assert (first.index, second.index) == (0, 1)
+            check_sample([at], first.samples[0], 12)
+            check_sample([at, 1], second.samples[0], 12)
+    assert 0 < remote.count(urlsplit(gateway.url).port) < 20
+
+
+async def test_a_call_that_fails_or_is_cancelled_stops_its_own_samples_and_no_others(gateway):
+    def running():
+        return [request.first for process in gateway.cluster.running() for request in process.engine.requests.values()]
+
+    async with AsyncClient(gateway.url, TOKEN) as client:
+        kept, cancelled = (asyncio.create_task(client.generate([[at]], max_tokens=90_000)) for at in (1, 2))
+        await asyncio.to_thread(gateway.wait_until, lambda: sorted(running()) == [1, 2])
+        with pytest.raises(SampleError, match="Prompt 1: "):
+            await client.generate([[3], [NOT_A_NUMBER]], max_tokens=90_000)
+        cancelled.cancel()
+        await asyncio.to_thread(gateway.wait_until, lambda: running() == [1] and gateway.backlog.samples == 1)
+        assert not kept.done()
+        kept.cancel()
+        await asyncio.to_thread(gateway.wait_until, lambda: running() == [] and gateway.backlog.samples == 0)
+
+
 def test_to_tensors_lines_everything_up_with_the_ids(client):
     groups = client.generate([Prompt([7], sampling={"max_tokens": 1}), [8, 9]], max_tokens=2)
     short, long = (sample.token_ids for sample in groups.samples)
@@ -242,6 +274,14 @@ def test_a_closed_client_says_so_even_to_a_call_under_way(gateway, client):
     for call in (work.result, client.status):
         with pytest.raises(InvalidRequestError, match="closed"):
             call()
+
+
+async def test_closing_an_async_client_fails_its_calls_and_cancels_no_task(gateway):
+    async with AsyncClient(gateway.url, TOKEN) as client:
+        work = asyncio.create_task(client.generate([[1]], max_tokens=90_000))
+        await asyncio.to_thread(gateway.wait_until, lambda: gateway.tokens)
+    with pytest.raises(InvalidRequestError, match="closed"):
+        await work
 
 
 def test_a_dropped_client_ends_its_thread_but_not_before_its_streams(gateway):

@@ -20,7 +20,7 @@ class SteppedRun:
     def __init__(self, slots, batches):
         rng = random.Random(0)
         lengths = (min(8192, math.ceil(rng.lognormvariate(math.log(400), 1))) for _ in range(batches * BATCH))
-        self.unread = deque(Question(index, b"", b"", length, 1) for index, length in enumerate(lengths))
+        self.unread = deque(Question(index, index, b"", b"", length, 1) for index, length in enumerate(lengths))
         self.answers, self.waiting, self.running = deque(), deque(), []
         self.tick = SimpleNamespace(capacity=slots, version=0)
         self.versions, self.budget = VersionWatch(), StalenessBudget(STALENESS, None)

@@ -1,7 +1,7 @@
 """The MessagePack messages on the WebSocket at `/v1/samples`.
 
-A client sends `Submit`. The gateway answers each prompt once, with a `Finished` or a `Refused`, and sends a `Tick`
-every second. Closing the socket cancels whatever is unfinished.
+A client sends `Submit`. The gateway answers each prompt that is not withdrawn once, with a `Finished` or a `Refused`,
+and sends a `Tick` every second. Closing the socket cancels whatever is unfinished.
 """
 
 from array import array
@@ -46,6 +46,8 @@ class Ask(msgspec.Struct, array_like=True):
 
 class Submit(msgspec.Struct):
     asks: Annotated[list[Ask], Meta(max_length=MAX_PROMPTS_PER_CALL)]
+    withdrawn: set[int] = set()
+    """Indices of earlier prompts whose answers are no longer wanted."""
 
 
 class Tokens(msgspec.Struct, array_like=True, frozen=True, gc=False):

@@ -88,11 +88,17 @@ class Call:
 
     def close(self) -> None:
         """Cancel what is unfinished."""
-        self._undelivered += [(group.size, size) for group, (_, size) in self._unfinished.items()]
-        self._router.cancel(self._unfinished)
-        self._unfinished.clear()
+        self._cancel(list(self._unfinished))
         with self.delivering():
             pass
+
+    def withdraw(self, indices: set[int]) -> None:
+        if indices:
+            self._cancel([group for group in self._unfinished if group.index in indices])
+
+    def _cancel(self, groups: list[Group]) -> None:
+        self._backlog.remove(sum(group.size for group in groups), sum(self._unfinished.pop(each)[1] for each in groups))
+        self._router.cancel(groups)
 
     def _accept(self, ask: Ask, ids: bytes | Failure, features: Features | None, batch: list[Group]) -> None:
         if isinstance(ids, Failure):

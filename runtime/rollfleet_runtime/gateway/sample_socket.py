@@ -77,6 +77,7 @@ async def _read(socket: web.WebSocketResponse, call: Call) -> None:
             submit = _SUBMIT.decode(message.data)
         except (msgspec.DecodeError, TypeError) as error:
             raise InvalidRequestError(f"Bad message: {error}") from None
+        call.withdraw(submit.withdrawn)
         await call.submit(submit.asks)
 
 
