@@ -51,3 +51,11 @@ def test_top_logprobs_join_across_legs_and_routed_experts_across_steps():
     (sample,) = read_group(Finished(0, None, [encoded]), b"", None).samples
     assert (sample.token_ids, sample.versions, sample.top_logprobs) == ([3, 4], [0, 1], [{8: -0.5}] * 2)
     assert sample.routed_experts.tolist() == experts.tolist()
+
+
+def test_a_stop_string_cuts_a_steps_routed_experts_where_it_cuts_its_tokens():
+    stops = SimpleNamespace(update=lambda *_: "stop", num_output_tokens=lambda: 1)
+    sample = Running(Leg(0, 0, None), Sampling(routed_experts=True), False, 10, stops)
+    sample.extend([4, 5, 6], SimpleNamespace(logprobs=np.zeros((3, 1), "f4")), 0, False)
+    sample.note_experts(np.zeros((7 + 2, 2, 4), "u1"))
+    assert (list(sample.ids), sample.complete(False, None, None).routed_experts.shape) == ([4], [7, 2, 4])

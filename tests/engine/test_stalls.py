@@ -4,10 +4,10 @@ from rollfleet_runtime.engine.processes import Activity
 from rollfleet_runtime.engine.stalls import StallJudge
 
 
-def seconds_until_judged(device="gpu", stopped=False, runnable=False, cpu_share=0.0, asked=True, updating=False):
+def seconds_until_judged(device="gpu", stopped=False, runnable=False, cpu_share=0.0, asked=True, long_task=False):
     judge = StallJudge(device)
     for second in range(1, 4000):
-        if judge.silent(Activity(stopped, runnable, second * cpu_share), asked, updating):
+        if judge.silent(Activity(stopped, runnable, second * cpu_share), asked, long_task):
             return second
     return None
 
@@ -17,12 +17,12 @@ def seconds_until_judged(device="gpu", stopped=False, runnable=False, cpu_share=
     [
         pytest.param({"stopped": True, "cpu_share": 1}, 5, id="one rank frozen while another spins"),
         pytest.param({"stopped": True, "asked": False}, 5, id="frozen while idle"),
-        pytest.param({"stopped": True, "updating": True}, 5, id="frozen in an update"),
+        pytest.param({"stopped": True, "long_task": True}, 5, id="frozen in an update"),
         pytest.param({}, 10, id="deadlocked"),
         pytest.param({"cpu_share": 1}, 120, id="a GPU step that never ends"),
         pytest.param({"device": "cpu", "cpu_share": 1}, 600, id="a long prefill"),
         pytest.param({"device": "cpu", "runnable": True}, 600, id="starved of CPU"),
-        pytest.param({"updating": True}, 1800, id="a long update"),
+        pytest.param({"long_task": True}, 1800, id="a long update"),
         pytest.param({"asked": False}, None, id="idle"),
     ],
 )
@@ -35,3 +35,28 @@ def test_progress_forgives_all_earlier_silence():
     for _ in range(100):
         assert [judge.silent(Activity(True, False, 0), True, False) for _ in range(4)] == [None] * 4
         judge.progressed()
+
+
+def seconds_until_stalled(judge, long_task=False):
+    for second in range(1, 100):
+        judge.silent(Activity(False, True, second), True, long_task)
+        if judge.stalled:
+            return second
+    return None
+
+
+def test_a_stall_is_judged_by_the_engines_own_slowest_step():
+    judge = StallJudge("gpu")
+    assert seconds_until_stalled(judge) == 10
+    judge.progressed()
+    assert seconds_until_stalled(judge) == 30
+    for _ in range(3600):
+        judge.progressed()
+    assert seconds_until_stalled(judge) == 10
+
+
+def test_a_long_task_is_no_stall_and_no_precedent():
+    judge = StallJudge("gpu")
+    assert seconds_until_stalled(judge, long_task=True) is None
+    judge.progressed()
+    assert seconds_until_stalled(judge) == 10

@@ -25,6 +25,7 @@ EVENTS = {
     "kill": 1,
     "crash": 1,
     "freeze": 1,
+    "stall": 1,
     "bad_commit": 1,
     "drain": 1,
     "scale": 1,
@@ -100,6 +101,12 @@ class Schedule:
     async def freeze(self):
         if process := self.any_running():
             process.freeze()
+
+    async def stall(self):
+        if process := self.any_running():
+            process.engine.stalled = True
+            await asyncio.sleep(self.random.uniform(0, 4))
+            process.engine.stalled = False
 
     async def bad_commit(self):
         if process := self.any_running():

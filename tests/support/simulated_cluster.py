@@ -7,7 +7,9 @@ from itertools import count
 from rollfleet.manifest import RolloutClusterSpec
 from rollfleet_runtime.fleet.cluster import EngineLostError, Node
 from rollfleet_runtime.fleet.fleet import Fleet
+from rollfleet_runtime.fleet.roster import Roster
 from rollfleet_runtime.link.settings import EngineInfo
+from rollfleet_runtime.metrics.meters import Meters
 from rollfleet_runtime.weights.followers import Followers
 from rollfleet_runtime.weights.history import History
 from tests.support.simulated_engine import LIMITS, SimulatedEngine
@@ -156,10 +158,9 @@ class SimulatedWeights:
     def __init__(self):
         self.history = History(keep=10_000)
 
-    def attach(self, fleet):
+    def attach(self, roster):
         self.followers = Followers(self.history)
-        self._fleet = fleet
-        fleet.weights = self
+        self._roster = roster
 
     @property
     def version(self):
@@ -172,7 +173,7 @@ class SimulatedWeights:
     async def publish(self):
         entry = self.history.next_entry(f"upload-{self.version + 1}", size=1)
         self.history.add(entry)
-        await self.followers.announce(self._fleet.serving())
+        await self.followers.announce(self._roster.serving())
         return entry.version
 
 
@@ -182,9 +183,9 @@ def spec_of(**fields):
 
 @asynccontextmanager
 async def simulated_fleet(spec, cluster, weights=None, standby=False, stop_engines=True):
-    fleet = Fleet(spec, cluster, standby)
     weights = weights or SimulatedWeights()
-    weights.attach(fleet)
+    weights.attach(roster := Roster())
+    fleet = Fleet(spec, cluster, roster, weights, Meters(), standby)
     await fleet.adopt()
     running = asyncio.create_task(fleet.run())
     try:

@@ -9,6 +9,8 @@ from array import array
 from itertools import islice
 from types import SimpleNamespace
 
+import msgspec
+
 from rollfleet.wire.failure import Failure
 from rollfleet.wire.samples import Text
 from rollfleet_runtime.engine.running import Running
@@ -46,6 +48,7 @@ class _Logprobs:
 
 class _Output:
     new_prompt_logprobs_tensors = new_sampling_mask = routed_experts = pooling_output = stop_reason = None
+    prefill_stats = None
 
     def __init__(self, request_id, token, logprobs, finish_reason):
         self.request_id, self.new_token_ids = request_id, [token]
@@ -62,6 +65,7 @@ class SimulatedEngine:
         self.tokens = 0
         self.requests = {}
         self.broken = False
+        self.stalled = False
         self._step_s = step_s
         self._sampler = None
         self._has_work = asyncio.Event()
@@ -108,6 +112,8 @@ class SimulatedEngine:
     async def _step(self):
         while await self._has_work.wait():
             await asyncio.sleep(self._step_s)
+            while self.stalled:
+                await asyncio.sleep(HEARTBEAT_S)
             batch = list(islice(self.requests.values(), self.max_num_seqs))
             if any(request.first == POISON for request in batch):
                 self.broken = True
@@ -135,6 +141,8 @@ class SimulatedEngine:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
             self._report()
+            if self._sampler:
+                self._sampler.gateway.send(msgspec.structs.replace(self._sampler.take_usage(), stalled=self.stalled))
 
     def _report(self):
         if self._sampler:

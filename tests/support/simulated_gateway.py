@@ -55,10 +55,17 @@ class SimulatedGateway:
             client._versions.see(version)
         return version
 
-    def restart(self):
+    def stop(self):
+        """As when its process ends under `rollfleet up`: the engines and the port stay."""
         self.run(self._running.aclose())
-        time.sleep(0.05)
+
+    def start(self):
         self.run(self._start())
+
+    def restart(self):
+        self.stop()
+        time.sleep(0.05)
+        self.start()
 
     @property
     def tokens(self):

@@ -24,6 +24,11 @@ class EngineStatus(msgspec.Struct, kw_only=True):
     pid: int | None = None
     pods: list[str] = []
     samples: int = 0
+    tokens_per_second: float = 0
+    """Over the last second."""
+    kv_cache_usage: float = 0
+    stalled: bool = False
+    """Whether its step is overdue. It takes no samples meanwhile."""
     restarts: int = 0
     update_path: str | None = None
     standby: bool = False

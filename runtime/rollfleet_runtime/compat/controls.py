@@ -34,9 +34,3 @@ async def version(llm: Any) -> str:
     import vllm
 
     return str(vllm.__version__)
-
-
-async def cache(llm: Any) -> tuple[int, float]:
-    """How many tokens the KV cache holds, and the share of it in use."""
-    usage = await llm.engine_core.call_utility_async("kv_cache_usage")
-    return llm.vllm_config.cache_config.kv_cache_size_tokens or 0, usage

@@ -15,9 +15,7 @@ PATIENCE_S = 300.0
 
 
 def running(fleet: Fleet, pool: str | None = POLICY) -> list[EngineHandle]:
-    """The engines that may hold samples, draining ones too. With `pool` None, those of every pool."""
-    handles = (slot.handle for slot in fleet.slots.values() if pool in (None, slot.place.pool))
-    return [handle for handle in handles if handle and handle.admitted and not handle.ended.done()]
+    return fleet.roster.running(pool)
 
 
 async def ask_all(engines: Iterable[EngineHandle], method: str, *args: Any) -> dict[EngineHandle, Any]:

@@ -4,11 +4,10 @@ import time
 from typing import Any, Literal
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
 
 from rollfleet.errors import UnavailableError
-from rollfleet.manifest import POLICY, PoolSpec
-from rollfleet_runtime.compat.engines import ask_all, ask_one, running
+from rollfleet.manifest import PoolSpec
+from rollfleet_runtime.compat.engines import ask_one
 from rollfleet_runtime.compat.names import MAX_ADAPTER_NAMES, Names
 from rollfleet_runtime.compat.queries import Query, read_query
 from rollfleet_runtime.compat.sampling_routes import SESSION_PATH
@@ -42,7 +41,6 @@ class InformationRoutes:
             web.get("/server_info", self._server_info),
             web.get("/get_world_size", self._world_size),
             web.get("/weight_info", self._weight_info),
-            web.get("/metrics", self._metrics),
         ]
 
     async def _health(self, _: web.Request) -> web.Response:
@@ -91,21 +89,3 @@ class InformationRoutes:
 
     async def _weight_info(self, _: web.Request) -> web.Response:
         return json_reply({"weight_version": str(self._fleet.weights.version)})
-
-    async def _metrics(self, _: web.Request) -> web.Response:
-        """The gauges by which trainers size their load, under vLLM's names."""
-        registry = CollectorRegistry()
-
-        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(f"vllm:{name}", meaning, ["engine", *labels], registry=registry)
-
-        size = gauge("cache_config_info", "The size of an engine's KV cache.", "kv_cache_size_tokens")
-        usage = gauge("kv_cache_usage_perc", "The share of an engine's KV cache that is in use.")
-        samples = gauge("num_requests_running", "Samples that an engine holds.")
-        waiting = gauge("num_requests_waiting", "Samples that no engine holds yet.")
-        for engine, (tokens, share) in (await ask_all(running(self._fleet), "cache")).items():
-            size.labels(engine.name, tokens).set(1)
-            usage.labels(engine.name).set(share)
-            samples.labels(engine.name).set(len(engine.lane.running))
-        waiting.labels("gateway").set(self._fleet.router(POLICY).waiting)
-        return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})

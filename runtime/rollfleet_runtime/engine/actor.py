@@ -15,7 +15,9 @@ from rollfleet_runtime.engine import forking
 from rollfleet_runtime.engine.causes import root_cause
 from rollfleet_runtime.engine.environment import prepare_environment
 from rollfleet_runtime.engine.processes import ProcessGroup, kill_group, lead_group, watch_for_stopped
+from rollfleet_runtime.engine.releases import warn_if_untested
 from rollfleet_runtime.link.settings import EngineInfo, EngineSettings, Rendezvous
+from rollfleet_runtime.logs import configure_engine_logging
 from rollfleet_runtime.sleep.engine import Sleeper
 
 if TYPE_CHECKING:
@@ -33,13 +35,19 @@ class EngineActor:
     _sleeper: Sleeper | None = None
 
     def __init__(self, settings: EngineSettings, gpus: list[str]) -> None:
+        self._name = settings.name
         self._address = ray.util.get_node_ip_address()
         prepare_environment(settings, gpus, self._address)
+        configure_engine_logging()
         self._group = lead_group()
         forking.start_server(settings.device)
         self._settings: EngineSettings | None = None
         self._warming: asyncio.Task[None] | None = None
         self._starting: asyncio.Task[EngineInfo | None] | None = None
+
+    def __repr__(self) -> str:
+        """Ray labels all that this actor's processes print with it."""
+        return getattr(self, "_name", "engine")
 
     async def identify(self) -> ProcessGroup:
         return self._group
@@ -77,12 +85,19 @@ class EngineActor:
         return await getattr(self._engine.weights, method)(*args)
 
     async def call_sleep(self, method: str, *args: Any) -> None:
-        await getattr(self._sleeper, method)(*args)
+        with self._engine.long_task():
+            await getattr(self._sleeper, method)(*args)
+
+    async def profile(self, steps: int, seconds: float) -> list[bytes]:
+        with self._engine.long_task():
+            return await self._engine.profiler.trace(steps, seconds)
 
     async def control(self, method: str, *args: Any) -> Any:
         return await getattr(importlib.import_module(_CONTROLS), method)(self._engine.llm, *args)
 
     async def _start(self, settings: EngineSettings, meeting: Rendezvous, host_index: int) -> EngineInfo | None:
+        if not host_index:
+            warn_if_untested(settings.device)
         await self.warm()
         from rollfleet_runtime.engine.engine import Engine
         from rollfleet_runtime.engine.follower import Follower

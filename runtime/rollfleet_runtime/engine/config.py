@@ -5,6 +5,7 @@ import difflib
 import zlib
 from typing import Any
 
+from vllm.config.logging import LoggingConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
 
@@ -26,6 +27,7 @@ def build_config(settings: EngineSettings, meeting: Rendezvous, host_index: int)
     _refuse_unknown(given)
     arguments: dict[str, Any] = {
         **_DEFAULTS,
+        "logging_config": LoggingConfig(formatter="json"),
         **(_CPU_DEFAULTS if settings.device == "cpu" else {}),
         **given,
         **engine_arguments(settings.device, settings.policy, settings.lora_rank),

@@ -5,7 +5,9 @@ import gc
 import logging
 import os
 import secrets
-from collections.abc import Awaitable
+import time
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -14,6 +16,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from rollfleet_runtime.engine.causes import logged_errors
 from rollfleet_runtime.engine.config import build_config
 from rollfleet_runtime.engine.processes import ranks_under, read_activity, unlink_native_shared_memory, until_one_ends
+from rollfleet_runtime.engine.profiler import Profiler
 from rollfleet_runtime.engine.prompts import Prompts
 from rollfleet_runtime.engine.requests import RequestMaker
 from rollfleet_runtime.engine.sampler import Sampler
@@ -36,12 +39,16 @@ class Engine:
         self.weights = weights
         self.prompts = Prompts(llm.renderer, generates="generate" in tasks)
         self.llm = llm
+        self.profiler = Profiler(llm.engine_core)
         self._maker = RequestMaker(llm, tasks, self.prompts, weights)
         self._judge = StallJudge(settings.device)
         self._sampler: Sampler | None = None
         self._progressed = True
-        self._broken: str | None = None
-        duties = [self._read_steps(), self._beat()]
+        self._long_tasks = 0
+        self._kv_cache_usage = 0.0
+        self._pauses: list[float] = []
+        self._broken: Broken | None = None
+        duties = [self._read_steps(), self._beat(), self._take_readings()]
         if llm.vllm_config.parallel_config.world_size > 1:
             duties.append(self._watch_ranks())
         self._tasks = [asyncio.create_task(self._or_break(duty)) for duty in duties]
@@ -70,7 +77,17 @@ class Engine:
             pid=os.getpid(),
             max_num_seqs=self.llm.vllm_config.scheduler_config.max_num_seqs,
             limits=self._maker.limits,
+            kv_cache_tokens=self.llm.vllm_config.cache_config.kv_cache_size_tokens or 0,
         )
+
+    @contextmanager
+    def long_task(self) -> Iterator[None]:
+        """Around work that may hold up steps, so that it is not taken for a hang."""
+        self._long_tasks += 1
+        try:
+            yield
+        finally:
+            self._long_tasks -= 1
 
     async def _serve(self, gateway: ToGateway) -> None:
         """A new gateway takes over from the last, whose node may have vanished without closing its connection."""
@@ -84,8 +101,16 @@ class Engine:
         while True:
             step = await self.llm.engine_core.get_output_async()
             self._progressed = True
+            self.profiler.steps_seen += 1
             if self._sampler is not None:
                 await self._sampler.absorb(step)
+
+    async def _take_readings(self) -> None:
+        """Apart from the heartbeat, since the core answers only between steps."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            self._kv_cache_usage, pauses = await self.llm.engine_core.call_utility_async("take_readings")
+            self._pauses += pauses
 
     async def _watch_ranks(self) -> None:
         unlink_native_shared_memory()
@@ -94,9 +119,11 @@ class Engine:
 
     async def _beat(self) -> None:
         probe: asyncio.Task[None] | None = None
+        last_beat = time.monotonic()
         while True:
             await asyncio.sleep(HEARTBEAT_S)
             self._report()
+            last_beat = self._report_usage(last_beat)
             if self.llm.errored:
                 raise EngineDeadError
             if self._progressed:
@@ -108,8 +135,9 @@ class Engine:
                 probe = asyncio.create_task(self._or_break(self._ask_every_rank()))
             activity = await asyncio.to_thread(read_activity)
             asked = probe is not None and not probe.done()
-            if reason := self._judge.silent(activity, asked, updating=bool(self.weights and self.weights.updating)):
-                self._break(reason)
+            long_task = bool(self._long_tasks or (self.weights and self.weights.updating))
+            if verdict := self._judge.silent(activity, asked, long_task):
+                self._break(verdict)
 
     async def _ask_every_rank(self) -> None:
         """Answered between steps, so it also shows progress in a chunked prefill, which has no outputs."""
@@ -120,17 +148,26 @@ class Engine:
         try:
             await work
         except EngineDeadError:
-            self._break(". Its last error: ".join([_DEAD, *logged_errors()[-1:]]))
+            self._break(Broken(". Its last error: ".join([_DEAD, *logged_errors()[-1:]])))
         except Exception as error:
             log.exception("The engine failed")
-            self._break(f"{type(error).__name__}: {error}")
+            self._break(Broken(f"{type(error).__name__}: {error}"))
 
-    def _break(self, reason: str) -> None:
-        self._broken = self._broken or reason
+    def _break(self, verdict: Broken) -> None:
+        self._broken = self._broken or verdict
         self._report()
 
     def _report(self) -> None:
         if self._sampler is not None:
             self._sampler.report_progress()
             if self._broken:
-                self._sampler.gateway.send(Broken(self._broken))
+                self._sampler.gateway.send(self._broken)
+
+    def _report_usage(self, since: float) -> float:
+        now = time.monotonic()
+        if self._sampler is not None:
+            usage = self._sampler.take_usage()
+            usage.seconds, usage.kv_cache_usage, usage.stalled = now - since, self._kv_cache_usage, self._judge.stalled
+            usage.pauses, self._pauses = self._pauses, []
+            self._sampler.gateway.send(usage)
+        return now

@@ -10,12 +10,15 @@ import os
 import signal
 import threading
 from multiprocessing import forkserver
-from multiprocessing.context import BaseContext, ForkServerContext, ForkServerProcess
+from multiprocessing.context import BaseContext, ForkServerContext, ForkServerProcess, SpawnContext, SpawnProcess
 
 from rollfleet_runtime.engine.causes import record_errors
 from rollfleet_runtime.link.settings import Device
+from rollfleet_runtime.logs import configure_engine_logging
 
-_PRELOADED = ["ray", "vllm.v1.engine.async_llm", "vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor", __name__]
+_LOGGING = "rollfleet_runtime.engine.early_logging"
+_CORE_CALLS = "rollfleet_runtime.engine.core_calls"
+_PRELOADED = [_LOGGING, "ray", "vllm.v1.engine.async_llm", _CORE_CALLS, "vllm.v1.executor.multiproc_executor", __name__]
 # A GPU worker's imports may initialise CUDA, which does not survive a fork.
 _PRELOADED_ON_CPU = ["vllm.v1.worker.cpu_worker", "vllm.v1.worker.cpu_model_runner"]
 
@@ -31,13 +34,22 @@ class ForkedProcess(ForkServerProcess):
         os.environ.clear()
         os.environ.update(self._environment)
         _give_vllm("vllm.v1.executor.multiproc_executor", multiprocessing.get_context("fork"))
-        record_errors()
-        threading.Thread(target=_end_with_actor, daemon=True).start()
+        _prepare_core()
         super().run()
 
 
-class _Context(ForkServerContext):
+class _SpawnedProcess(SpawnProcess):
+    def run(self) -> None:
+        _prepare_core()
+        super().run()
+
+
+class _Forking(ForkServerContext):
     Process = ForkedProcess
+
+
+class _Spawning(SpawnContext):
+    Process = _SpawnedProcess
 
 
 def start_server(device: Device) -> None:
@@ -48,11 +60,18 @@ def start_server(device: Device) -> None:
 
 def use_server() -> None:
     """Wait until the server can fork, and have vLLM start its core there, unless the user asked for spawning."""
-    if os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") != "spawn":
-        _give_vllm("vllm.v1.engine.utils", _Context())
+    spawn = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") == "spawn"
+    _give_vllm("vllm.v1.engine.utils", _Spawning() if spawn else _Forking())
     probe = ForkedProcess()
     probe.start()
     probe.join()
+
+
+def _prepare_core() -> None:
+    configure_engine_logging()
+    record_errors()
+    importlib.import_module(_CORE_CALLS).install()
+    threading.Thread(target=_end_with_actor, daemon=True).start()
 
 
 def _end_with_actor() -> None:

@@ -33,7 +33,7 @@ class Running:
         self.streams = False
         self.stop_string: str | None = None
         self._logprobs = array("f", prefix.logprobs)
-        self._versions = array("i", prefix.versions)
+        self.versions = array("i", prefix.versions)
         self._top = sampling.logprobs or 0
         self._top_ids = array("i", prefix.top_ids)
         self._top_logprobs = array("f", prefix.top_logprobs)
@@ -42,6 +42,7 @@ class Running:
         self._experts: list[NDArray[Any]] = []
         self._extras: dict[str, Array] = {}
         self._stops = stops
+        self._past_the_stop = 0
         if stops is not None and self.ids:
             stops.update(self.ids.tolist(), False)
 
@@ -49,7 +50,8 @@ class Running:
         """Add one step's tokens. From `row` on, each of `rows` holds the sampled token, then the likeliest ones."""
         if self._stops is not None:
             self.stop_string = self._stops.update(new_ids, ends_on_stop_token)
-            new_ids = new_ids[: self._stops.num_output_tokens() - len(self.ids)]
+            kept = self._stops.num_output_tokens() - len(self.ids)
+            new_ids, self._past_the_stop = new_ids[:kept], len(new_ids) - kept
         logprobs = rows.logprobs
         for token in new_ids:
             logprob = logprobs.item(row, 0)
@@ -57,7 +59,7 @@ class Running:
                 raise SampleError(f"token {len(self.ids)} of a sample has a logprob of {logprob} at version {version}.")
             self.ids.append(token)
             self._logprobs.append(logprob)
-            self._versions.append(version)
+            self.versions.append(version)
             if self._top:
                 self._top_ids.extend(rows.logprob_token_ids[row, 1 : self._top + 1].tolist())
                 self._top_logprobs.extend(logprobs[row, 1 : self._top + 1].tolist())
@@ -75,15 +77,16 @@ class Running:
         self._extras["prompt_ranks"] = pack(ranks)
 
     def note_experts(self, experts: NDArray[Any]) -> None:
+        """Those of the step just added."""
         if self.sampling.routed_experts:
-            self._experts.append(experts.copy())
+            self._experts.append(experts[: len(experts) - self._past_the_stop].copy())
 
     def tokens(self, start: int = 0) -> Tokens:
         top = start * self._top
         return Tokens(
             self.ids[start:].tobytes(),
             self._logprobs[start:].tobytes(),
-            self._versions[start:].tobytes(),
+            self.versions[start:].tobytes(),
             self._top_ids[top:].tobytes(),
             self._top_logprobs[top:].tobytes(),
             b"".join(self._masks[start:]),

@@ -17,7 +17,7 @@ from rollfleet.wire.samples import Completion, Tokens
 from rollfleet_runtime.engine.progress import ProgressWriter, StreamWriter
 from rollfleet_runtime.engine.running import Running, pack
 from rollfleet_runtime.link.connection import ToGateway
-from rollfleet_runtime.link.messages import Done, Failed, HandedBack, Recall, Run
+from rollfleet_runtime.link.messages import Done, Failed, HandedBack, Recall, Run, Usage
 
 if TYPE_CHECKING:
     from rollfleet_runtime.engine.requests import RequestMaker
@@ -35,6 +35,7 @@ class Sampler:
         self._running: dict[str, Running] = {}
         self._request_ids: dict[int, str] = {}
         self._progress = ProgressWriter()
+        self._usage = Usage()
         self._streams = StreamWriter(gateway.send)
 
     @property
@@ -56,6 +57,13 @@ class Sampler:
     def report_progress(self) -> None:
         self.gateway.send(self._progress.write([sample for sample in self._running.values() if not sample.streams]))
 
+    def take_usage(self) -> Usage:
+        """Tokens are counted here and when a sample leaves, which costs nothing for each one."""
+        running = sum(len(sample.ids) - sample.began_at for sample in self._running.values())
+        usage, self._usage = self._usage, Usage(tokens=-running)
+        usage.tokens += running
+        return usage
+
     async def absorb(self, step: Any) -> None:
         version = int(step.weight_version or 0)
         packed = getattr(step, "packed_logprobs", None)
@@ -64,6 +72,9 @@ class Sampler:
             sample = self._running.get(output.request_id)
             if sample is None:
                 continue
+            if (prefill := output.prefill_stats) is not None:
+                self._usage.prompt_tokens += prefill.num_prompt_tokens
+                self._usage.cached_tokens += prefill.num_cached_tokens
             reason = None if output.finish_reason is None else str(output.finish_reason)
             try:
                 if new_ids := output.new_token_ids:
@@ -79,7 +90,7 @@ class Sampler:
                     if sample.streams:
                         self._streams.note(sample)
                     continue
-                self._finish(sample, output, reason)
+                self._finish(sample, output, reason, version)
             except SampleError as error:
                 self.gateway.send(Failed(sample.ticket, Failure.of(error)))
             self._forget(sample)
@@ -88,7 +99,7 @@ class Sampler:
         if cut_short:
             await self._core.abort_requests_async(cut_short)
 
-    def _finish(self, sample: Running, output: Any, reason: str | None) -> None:
+    def _finish(self, sample: Running, output: Any, reason: str | None, version: int) -> None:
         if output.pooling_output is not None:
             scores = output.pooling_output.float().numpy().ravel()
             if not np.isfinite(scores).all():
@@ -101,7 +112,9 @@ class Sampler:
             return
         else:
             raise SampleError(f"vLLM ended a sample with the reason '{reason}'. The engine's log says why.")
-        self.gateway.send(Done(sample.ticket, msgspec.Raw(msgspec.msgpack.encode(completion))))
+        self._usage.samples += 1
+        encoded = msgspec.Raw(msgspec.msgpack.encode(completion))
+        self.gateway.send(Done(sample.ticket, encoded, sample.versions[0] if sample.ids else version))
 
     async def _start(self, run: Run) -> None:
         made = []
@@ -141,5 +154,6 @@ class Sampler:
         self.gateway.send(HandedBack(sample.ticket, sample.tokens()))
 
     def _forget(self, sample: Running) -> None:
+        self._usage.tokens += len(sample.ids) - sample.began_at
         self._streams.forget(sample)
         del self._running[self._request_ids.pop(sample.ticket)]

@@ -24,6 +24,10 @@ class Node(msgspec.Struct, frozen=True, kw_only=True):
     replica: str | None = None
     revision: str | None = None
 
+    @property
+    def name(self) -> str:
+        return self.pod or self.address
+
 
 class Place(msgspec.Struct, frozen=True, kw_only=True):
     """Where one engine runs, and with which settings. It outlives the engine's processes, and the gateway."""

@@ -11,8 +11,10 @@ from rollfleet.wire.status import FleetStatus, PoolStatus
 from rollfleet_runtime.fleet.cluster import Cluster, Node, Place
 from rollfleet_runtime.fleet.handle import EngineHandle
 from rollfleet_runtime.fleet.placement import Occupant, plan
+from rollfleet_runtime.fleet.roster import Roster
 from rollfleet_runtime.fleet.slot import Duty, Slot
 from rollfleet_runtime.link.settings import ModelLimits
+from rollfleet_runtime.metrics.meters import Meters
 from rollfleet_runtime.rollouts.router import Router
 
 RECONCILE_S = 0.5
@@ -29,11 +31,19 @@ class Weights(Protocol):
 
 
 class Fleet:
-    weights: Weights
-    """Set before any other use: the weight service is opened with `serving`."""
-
-    def __init__(self, spec: RolloutClusterSpec, cluster: Cluster, standby: bool = True) -> None:
-        self.slots: dict[str, Slot] = {}
+    def __init__(
+        self,
+        spec: RolloutClusterSpec,
+        cluster: Cluster,
+        roster: Roster,
+        weights: Weights,
+        meters: Meters,
+        standby: bool = True,
+    ) -> None:
+        self.roster = roster
+        self.slots = roster.slots
+        self.weights = weights
+        self.meters = meters
         self.limits: dict[str, ModelLimits] = {}
         self._spec = spec
         self.pools = {pool.name: pool for pool in spec.pools()}
@@ -80,8 +90,7 @@ class Fleet:
         return self._router(pool)
 
     def serving(self, pool: str = POLICY) -> list[EngineHandle]:
-        handles = (slot.handle for slot in self.slots.values() if slot.place.pool == pool)
-        return [handle for handle in handles if handle and handle.serving]
+        return self.roster.serving(pool)
 
     def problem(self, pool: str = POLICY) -> str | None:
         """Why `pool` cannot sample now."""
@@ -99,9 +108,7 @@ class Fleet:
         return Tick(version if pool == POLICY else 0, capacity, problem)
 
     async def drain_engine(self, name: str) -> None:
-        if name not in self.slots:
-            raise InvalidRequestError(f"There is no engine {name!r}.")
-        await asyncio.shield(self.slots[name].retire())
+        await asyncio.shield(self.roster.slot(name).retire())
 
     async def drain_pod(self, pod: str) -> None:
         self._evicted_nodes |= {node.id for node in self._nodes if node.pod == pod}
@@ -141,7 +148,7 @@ class Fleet:
                 del self.slots[name]
                 slot.retirement.result()
             elif any(node.id not in alive for node in slot.place.nodes):
-                slot.retire(0)
+                slot.lose_node()
         cordoned = self._evicted_nodes | {node.id for node in self._nodes if node.pod in self._drain_pods}
         occupants = [Occupant(each.place, each.state == "ready", bool(each.retirement)) for each in self.slots.values()]
         changes = plan(list(self.pools.values()), self._revisions, self._nodes, occupants, cordoned)
@@ -169,11 +176,12 @@ class Fleet:
             else:
                 handle.admit()
 
-        duty = Duty(self._router(place.pool), admit, overrides, self._standby)
+        duty = Duty(self._router(place.pool), admit, overrides, self._standby, self.meters)
         self.slots[place.name] = Slot(place, self._cluster, duty)
 
     def _router(self, pool: str) -> Router:
         if pool not in self._routers:
+            self.meters.add_pool(pool)
             rollout = self._spec.rollout
             self._routers[pool] = Router(
                 rollout.tokens_per_chunk,

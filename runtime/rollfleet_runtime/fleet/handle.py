@@ -1,25 +1,39 @@
 """A running engine as the gateway holds it: its samples, its heartbeat, and its part in weight updates."""
 
 import asyncio
-from collections.abc import Awaitable
-from typing import Any, TypeVar
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, TypeVar
 
 from rollfleet_runtime.fleet.cluster import EngineLostError, Link, Process
-from rollfleet_runtime.link.messages import HEARTBEAT_S, Broken
+from rollfleet_runtime.link.messages import HEARTBEAT_S, Broken, Cause, Usage
 from rollfleet_runtime.link.settings import EngineInfo
+from rollfleet_runtime.logs import about_engine
 from rollfleet_runtime.rollouts.router import Router
 from rollfleet_runtime.rollouts.work import Lane
 
 T = TypeVar("T")
 
+Depth = Literal["awake", "weights awake", "asleep"]
+
+log = logging.getLogger(__name__)
+
 MISSED_HEARTBEATS = 10
+_ABOUT_THE_ENGINE = frozenset({Broken, Usage})
 
 
 class EngineHandle:
-    """It takes samples while it is admitted, and neither updating, draining nor ended."""
+    """It takes samples while it is admitted, and neither updating, stalled, draining nor ended."""
 
     def __init__(
-        self, name: str, process: Process, info: EngineInfo, link: Link, router: Router, drain_on_update: bool
+        self,
+        name: str,
+        process: Process,
+        info: EngineInfo,
+        link: Link,
+        router: Router,
+        drain_on_update: bool,
+        on_usage: Callable[[Usage], None],
     ) -> None:
         self.name = name
         self.info = info
@@ -28,11 +42,16 @@ class EngineHandle:
         self.lane = Lane(info.max_num_seqs, link.send)
         self.admitted = False
         self.draining = False
+        self.depth: Depth = "awake"
+        self.usage = Usage()
+        self.cause: Cause = "died"
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._process = process
         self._link = link
         self._router = router
         self._drain_on_update = drain_on_update
+        self._on_usage = on_usage
+        self._updating = False
         self._missed = 0
         self._heard = asyncio.Event()
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._count_heartbeats())]
@@ -52,6 +71,7 @@ class EngineHandle:
         return await self.call("call_weights", method, *args)
 
     async def begin_update(self) -> None:
+        self._updating = True
         self._router.close(self.lane)
         if self._drain_on_update:
             # Samples that vLLM has not started may as well start on the new version.
@@ -59,8 +79,8 @@ class EngineHandle:
             await self._emptied()
 
     def end_update(self) -> None:
-        if self.serving:
-            self._router.open(self.lane, self.version)
+        self._updating = False
+        self._reopen()
 
     async def drain(self) -> None:
         """Move what can move, and wait for the rest to finish."""
@@ -68,7 +88,9 @@ class EngineHandle:
         self._router.drain(self.lane)
         await self._emptied()
 
-    def fail(self, reason: str) -> None:
+    def fail(self, reason: str, cause: Cause = "update") -> None:
+        if not self.ended.done():
+            self.cause = cause
         self._end(reason, crash=reason)
 
     def stop(self) -> None:
@@ -85,6 +107,20 @@ class EngineHandle:
         finally:
             task.cancel()
         raise EngineLostError(self.ended.result())
+
+    def _reopen(self) -> None:
+        if self.serving and not self._updating and not self.usage.stalled:
+            self._router.open(self.lane, self.version)
+
+    def _note(self, usage: Usage) -> None:
+        was_stalled, self.usage = self.usage.stalled, usage
+        self._on_usage(usage)
+        if usage.stalled and not was_stalled:
+            about_engine(log, self.name).warning("%s has stalled, and takes no samples until its step ends", self.name)
+            self._router.evacuate(self.lane)
+        elif was_stalled and not usage.stalled:
+            about_engine(log, self.name).info("%s has finished its step", self.name)
+            self._reopen()
 
     def _end(self, reason: str, crash: str | None) -> None:
         if self.ended.done():
@@ -106,18 +142,22 @@ class EngineHandle:
             async for reports in self._link.frames():
                 self._missed = 0
                 self._heard.set()
-                if broken := [report for report in reports if isinstance(report, Broken)]:
-                    self._router.close(self.lane)
-                    self._router.receive(self.lane, reports)
-                    self.fail(broken[0].reason)
-                    return
+                for report in [report for report in reports if type(report) in _ABOUT_THE_ENGINE]:
+                    if isinstance(report, Usage):
+                        self._note(report)
+                    elif isinstance(report, Broken):
+                        self._router.close(self.lane)
+                        self._router.receive(self.lane, reports)
+                        self.fail(report.reason, report.cause)
+                        return
                 self._router.receive(self.lane, reports)
         finally:
-            self.fail("its process ended, or its connection broke")
+            self.fail("its process ended, or its connection broke", "died")
 
     async def _count_heartbeats(self) -> None:
         # Counting sleeps instead of reading a clock means that a stalled gateway blames no engine.
         while self._missed < MISSED_HEARTBEATS:
             await asyncio.sleep(HEARTBEAT_S)
             self._missed += 1
-        self.fail(f"it has been silent for {MISSED_HEARTBEATS * HEARTBEAT_S:g} s: its process or its node is frozen")
+        silence = MISSED_HEARTBEATS * HEARTBEAT_S
+        self.fail(f"it has been silent for {silence:g} s: its process or its node is frozen", "unreachable")

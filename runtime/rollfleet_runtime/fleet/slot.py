@@ -12,7 +12,10 @@ from rollfleet.errors import RollfleetError
 from rollfleet.wire.status import EngineState, EngineStatus
 from rollfleet_runtime.fleet.cluster import Cluster, EngineLostError, Place, Process
 from rollfleet_runtime.fleet.handle import EngineHandle
+from rollfleet_runtime.link.messages import Cause
 from rollfleet_runtime.link.settings import EngineSettings
+from rollfleet_runtime.logs import about_engine
+from rollfleet_runtime.metrics.meters import Meters
 from rollfleet_runtime.rollouts.router import Router
 
 log = logging.getLogger(__name__)
@@ -32,6 +35,7 @@ class Duty:
     overrides: dict[str, object]
     """Settings that follow the gateway's, whatever the place was made with."""
     standby: bool
+    meters: Meters
 
 
 class Slot:
@@ -41,6 +45,8 @@ class Slot:
         self.reason: str | None = None
         self._cluster = cluster
         self._duty = duty
+        self._log = about_engine(log, place.name)
+        self._note_usage = duty.meters.add_engine(place.pool, place.name)
         self._settings: EngineSettings = msgspec.structs.replace(place.settings, **duty.overrides)
         self._backing_off = False
         self._restarts = 0
@@ -68,10 +74,13 @@ class Slot:
             pool=self.place.pool,
             state=self.state,
             version=handle.version if handle and handle.admitted else None,
-            node=self.place.nodes[0].pod or self.place.nodes[0].address,
+            node=self.place.nodes[0].name,
             pid=handle.info.pid if handle else None,
             pods=[node.pod for node in self.place.nodes if node.pod],
             samples=len(handle.lane.running) if handle else 0,
+            tokens_per_second=round(handle.usage.tokens / handle.usage.seconds, 1) if handle else 0,
+            kv_cache_usage=handle.usage.kv_cache_usage if handle else 0,
+            stalled=handle.usage.stalled if handle else False,
             restarts=self._restarts,
             update_path=handle.update_path if handle else None,
             standby=self._standby_is_warm,
@@ -86,6 +95,11 @@ class Slot:
         self.retirement = self.retirement or asyncio.create_task(self._retire(patience))
         return self.retirement
 
+    def lose_node(self) -> None:
+        if self.state == "ready":
+            self._report_loss("node", "its node has left the cluster")
+        self.retire(0)
+
     async def leave(self) -> None:
         """Let go of the engine and leave it running, for the next gateway."""
         tasks = [task for task in (self._life, self._warming) if task]
@@ -99,9 +113,10 @@ class Slot:
                 await asyncio.wait_for(self.handle.drain(), patience)
         await self.leave()
         await self._cluster.release(self.place)
-        log.info("%s has stopped", self.place.name)
+        self._log.info("%s has stopped", self.place.name)
 
     async def _live(self) -> None:
+        self._log.info("%s is starting on %s", self.place.name, self.place.nodes[0].name)
         reserved = False
         while True:
             process = None
@@ -133,12 +148,13 @@ class Slot:
         info = await process.start(self._settings)
         link = await process.connect(info)
         drains = self._settings.on_weight_update == "drain"
-        self.handle = handle = EngineHandle(self.place.name, process, info, link, self._duty.router, drains)
+        handle = EngineHandle(self.place.name, process, info, link, self._duty.router, drains, self._note_usage)
+        self.handle = handle
         try:
             await handle.unless_ended(self._duty.admit(handle))
             self._served_since = asyncio.get_running_loop().time()
             self._failed_starts = 0
-            log.info("%s is ready at version %d (pid %d)", self.place.name, handle.version, info.pid)
+            self._log.info("%s is ready at version %d (pid %d)", self.place.name, handle.version, info.pid)
             if self._duty.standby:
                 await self._add_standby()
             await handle.unless_ended(process.watch_followers())
@@ -156,7 +172,7 @@ class Slot:
             await self._spares[0].warm()
             self._standby_is_warm = True
         except EngineLostError as error:
-            log.warning("%s has no standby: %s", self.place.name, error)
+            self._log.warning("%s has no standby: %s", self.place.name, error)
             await asyncio.shield(self._spares.pop(0).kill())
 
     def _note_loss(self, error: Exception) -> None:
@@ -166,5 +182,11 @@ class Slot:
         self._setbacks = 1 if stable else self._setbacks + 1
         self._failed_starts += since is None
         if not self.retirement:
-            what = "did not start" if since is None else "is lost"
-            log.warning("%s %s: %s", self.place.name, what, self.reason, exc_info=not isinstance(error, RollfleetError))
+            cause = self.handle.cause if self.handle and since is not None else "start"
+            self._report_loss(cause, self.reason, unexpected=not isinstance(error, RollfleetError))
+
+    def _report_loss(self, cause: Cause, reason: str, unexpected: bool = False) -> None:
+        self._duty.meters.note_restart(self.place.pool, cause)
+        what = "did not start" if cause == "start" else "is lost"
+        fields = {"engine": self.place.name, "cause": cause}
+        log.warning("%s %s: %s", self.place.name, what, reason, exc_info=unexpected, extra=fields)

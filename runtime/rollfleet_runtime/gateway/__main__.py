@@ -20,16 +20,22 @@ from rollfleet.wire.status import Wanted
 from rollfleet_runtime.compat.routes import Compat
 from rollfleet_runtime.fleet.fleet import Fleet
 from rollfleet_runtime.fleet.ray_cluster import NAMESPACE, RayCluster
+from rollfleet_runtime.fleet.ray_logs import relay_engine_logs
+from rollfleet_runtime.fleet.roster import Roster
 from rollfleet_runtime.gateway import REFUSED_EXIT_CODE, tune_garbage_collector
 from rollfleet_runtime.gateway.app import build_app, spec_of
 from rollfleet_runtime.gateway.backlog import Backlog
 from rollfleet_runtime.gateway.middleware import RoleTokens
 from rollfleet_runtime.gateway.weight_routes import weight_routes
 from rollfleet_runtime.handover.routes import handover_routes
+from rollfleet_runtime.logs import configure_logging
+from rollfleet_runtime.metrics.meters import Meters
 from rollfleet_runtime.nccl.routes import Broadcasts
 from rollfleet_runtime.sleep.pools import Sleep
 from rollfleet_runtime.sleep.routes import sleep_routes
 from rollfleet_runtime.weights.service import WeightService
+
+log = logging.getLogger("rollfleet_runtime.gateway")
 
 _EXIT_S = 15
 
@@ -50,13 +56,15 @@ def parse_arguments() -> argparse.Namespace:
 async def serve(options: argparse.Namespace, token: str) -> None:
     wanted = msgspec.json.decode(options.wanted.read_bytes(), type=Wanted)
     spec = spec_of(wanted)
-    fleet = Fleet(spec, RayCluster(), standby=os.environ.get("ROLLFLEET_STANDBY") != "0")
-    fleet.want(spec, wanted.revisions, wanted.drain)
+    roster, meters = Roster(), Meters()
     async with AsyncExitStack() as cleanup:
-        sleep = Sleep(fleet)
-        weights = await WeightService.open(spec, options.state_dir, options.url, token, sleep.awake)
-        fleet.weights, sleep.weights, weights.sleepers = weights, weights, sleep.asleep
+        weights = await WeightService.open(
+            spec, options.state_dir, options.url, token, roster.awake, roster.asleep, meters.note_version
+        )
         cleanup.push_async_callback(weights.close)
+        fleet = Fleet(spec, RayCluster(), roster, weights, meters, os.environ.get("ROLLFLEET_STANDBY") != "0")
+        fleet.want(spec, wanted.revisions, wanted.drain)
+        sleep = Sleep(fleet, weights)
         await fleet.adopt()
         stop = _stop_request(options.attached)
         cleanup.push_async_callback(lambda: fleet.close(stop_engines=stop.done() and stop.result()))
@@ -104,21 +112,17 @@ def _stop_request(attached: bool) -> asyncio.Future[bool]:
 
 def main() -> None:
     options = parse_arguments()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("rollfleet_runtime").setLevel(logging.INFO)
     try:
+        configure_logging()
         if not (token := os.environ.get("ROLLFLEET_TOKEN", "").strip()):
             raise AuthenticationError("ROLLFLEET_TOKEN is not set.")
         ray.init(options.ray_address, namespace=NAMESPACE, logging_level=logging.WARNING)
-        # Ray prints a page about each process that is killed. The fleet logs a line with the cause.
-        vars(ray._private.worker)["print_to_stdstream"] = lambda *_, **__: None
-        # Adopted engines belong to an earlier gateway's job, whose logs Ray would leave out.
-        ray._private.worker.global_worker._filter_logs_by_job = False
+        relay_engine_logs()
         tune_garbage_collector()
         asyncio.run(serve(options, token))
     except RollfleetError as error:
         ray.shutdown()
-        print(f"error: {error}", file=sys.stderr)
+        log.error("%s", error)
         sys.exit(REFUSED_EXIT_CODE)
 
 

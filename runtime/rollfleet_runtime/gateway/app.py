@@ -15,6 +15,7 @@ from rollfleet_runtime.gateway.backlog import Backlog
 from rollfleet_runtime.gateway.bodies import json_reply, read_json
 from rollfleet_runtime.gateway.generate_route import generate
 from rollfleet_runtime.gateway.middleware import RoleTokens, errors_as_json, require_token
+from rollfleet_runtime.gateway.monitoring_routes import monitoring_routes
 from rollfleet_runtime.gateway.sample_socket import SampleSockets
 from rollfleet_runtime.openapi.document import serve_document
 
@@ -42,6 +43,7 @@ def build_app(
             web.post("/v1/engines/{name}/drain", control.drain_engine),
             web.get(SAMPLES_PATH, sockets.serve),
             web.post("/v1/generate", partial(generate, fleet, backlog)),
+            *monitoring_routes(fleet),
             *more_routes,
         ]
     )

@@ -37,6 +37,7 @@ class Call:
         self._pool = pool
         self._router = fleet.router(pool)
         self._backlog = backlog
+        self._staleness = fleet.meters.staleness.groups
         self._replies: list[Reply] = []
         self._unfinished: dict[Group, tuple[bool, int]] = {}
         self._undelivered: list[tuple[int, int]] = []
@@ -126,9 +127,12 @@ class Call:
         was_rendered, size = self._unfinished.pop(group)
         self._undelivered.append((group.size, size))
         if failure is None:
+            if self._pool == POLICY:
+                self._staleness[self._fleet.weights.version - group.oldest_version] += 1
             completions = [group.completions[index] for index in range(group.size)]
             self._reply(Finished(group.index, group.prompt_ids if was_rendered else None, completions))
         else:
+            self._fleet.meters.note_failed_group(self._pool)
             self._reply(Refused(group.index, failure))
 
     def _reply(self, reply: Reply) -> None:

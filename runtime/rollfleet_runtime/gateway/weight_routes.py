@@ -9,6 +9,7 @@ from aiohttp import web
 
 from rollfleet.errors import UnavailableError, WeightsError
 from rollfleet.wire.weights import MAX_BLOCK_BYTES, MAX_UPDATE_BYTES, NAME_PATTERN, Update
+from rollfleet_runtime.gateway.bodies import json_reply
 from rollfleet_runtime.weights.service import WeightService
 
 _UPLOAD = f"{{upload:{NAME_PATTERN}}}"
@@ -26,7 +27,7 @@ def weight_routes(weights: WeightService) -> list[web.RouteDef]:
     receiving, sending = asyncio.Semaphore(_BODIES_IN), asyncio.Semaphore(_BODIES_OUT)
 
     async def describe(request: web.Request) -> web.Response:
-        return _json(weights.served())
+        return json_reply(weights.served())
 
     async def put_block(request: web.Request) -> web.Response:
         limit = weights.upload_limit
@@ -54,14 +55,14 @@ def weight_routes(weights: WeightService) -> list[web.RouteDef]:
                 update = msgspec.json.decode(await _body(request, MAX_UPDATE_BYTES), type=Update)
             except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
                 raise WeightsError(f"the update is malformed: {error}") from None
-        return _json(await weights.publish(request.match_info["upload"], update))
+        return json_reply(await weights.publish(request.match_info["upload"], update))
 
     async def abandon(request: web.Request) -> web.Response:
         await weights.uploads.delete(request.match_info["upload"])
         return web.Response(status=204)
 
     async def rollback(request: web.Request) -> web.Response:
-        return _json(await weights.rollback(request.match_info["upload"], int(request.match_info["version"])))
+        return json_reply(await weights.rollback(request.match_info["upload"], int(request.match_info["version"])))
 
     async def export(request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "application/x-tar"})
@@ -86,10 +87,6 @@ def weight_routes(weights: WeightService) -> list[web.RouteDef]:
         web.post(f"/v1/weights/versions/{_VERSION}/rollback/{_UPLOAD}", rollback),
         web.get(f"/v1/weights/versions/{_VERSION}/checkpoint", export, allow_head=False),
     ]
-
-
-def _json(reply: msgspec.Struct) -> web.Response:
-    return web.Response(body=msgspec.json.encode(reply), content_type="application/json")
 
 
 async def _body(request: web.Request, limit: int) -> bytes:

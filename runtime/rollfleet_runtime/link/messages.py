@@ -4,6 +4,8 @@ A sample gets a new ticket each time that it is sent to an engine, and each tick
 `HandedBack` or `Failed`. An aborted ticket is not answered.
 """
 
+from typing import Literal
+
 import msgspec
 
 from rollfleet.wire.failure import Failure
@@ -11,6 +13,9 @@ from rollfleet.wire.samples import Chat, Tokens
 from rollfleet.wire.sampling import Sampling
 
 HEARTBEAT_S = 1.0
+
+# Why an engine was lost, in few enough kinds to label a metric.
+Cause = Literal["start", "died", "frozen", "hung", "unreachable", "node", "update", "sleep"]
 
 
 class Leg(msgspec.Struct, array_like=True, gc=False):
@@ -61,6 +66,7 @@ class Abort(msgspec.Struct, tag=2, array_like=True):
 class Done(msgspec.Struct, tag=3, array_like=True, gc=False):
     ticket: int
     completion: msgspec.Raw
+    first_version: int = 0
 
 
 class HandedBack(msgspec.Struct, tag=4, array_like=True, gc=False):
@@ -84,6 +90,7 @@ class Progress(msgspec.Struct, tag=6, array_like=True):
 
 class Broken(msgspec.Struct, tag=7, array_like=True):
     reason: str
+    cause: Cause = "died"
 
 
 class Stepped(msgspec.Struct, tag=8, array_like=True, gc=False):
@@ -91,6 +98,22 @@ class Stepped(msgspec.Struct, tag=8, array_like=True, gc=False):
     tokens: Tokens
 
 
+class Usage(msgspec.Struct, tag=9, array_like=True, kw_only=True):
+    """Sent with each heartbeat. Its counts are of the `seconds` since the last."""
+
+    seconds: float = HEARTBEAT_S
+    tokens: int = 0
+    samples: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Those of the prompt tokens that the prefix cache held."""
+    pauses: list[float] = []
+    """How long each change of weights stopped the engine, in seconds."""
+    kv_cache_usage: float = 0.0
+    stalled: bool = False
+    """Its step is overdue, though it may yet end."""
+
+
 Records = dict[int, Tokens]
 Order = Run | Recall | Abort
-Report = Done | HandedBack | Failed | Progress | Broken | Stepped
+Report = Done | HandedBack | Failed | Progress | Broken | Stepped | Usage

@@ -69,3 +69,4 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     pid: int
     max_num_seqs: int
     limits: ModelLimits
+    kv_cache_tokens: int = 0

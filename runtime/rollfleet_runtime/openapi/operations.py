@@ -13,6 +13,7 @@ from rollfleet_runtime.compat.control_routes import PauseQuery, ResetQuery
 from rollfleet_runtime.compat.folder_routes import LoadAdapter, UnloadAdapter, UpdateWeights
 from rollfleet_runtime.compat.information_routes import FormatQuery, WorldSizeQuery
 from rollfleet_runtime.gateway.generate_route import Generate
+from rollfleet_runtime.gateway.monitoring_routes import ProfileQuery
 from rollfleet_runtime.nccl.messages import Finish, Init
 from rollfleet_runtime.openapi.operation import Operation, Raw, fields
 from rollfleet_runtime.sleep.routes import PoolQuery, SleepQuery, WakeQuery
@@ -52,6 +53,11 @@ _FLEET = {
     ),
     "POST /v1/engines/{name}/drain": Operation(
         "Move an engine's samples elsewhere, and replace it.", reply=FleetStatus
+    ),
+    "POST /v1/engines/{name}/profile": Operation(
+        "Trace an engine's next steps. The archive holds a file for each rank.",
+        query=ProfileQuery,
+        reply=Raw("application/zip"),
     ),
     "POST /v1/pods/{name}/drain": Operation("Empty a pod that is about to go.", reply=FleetStatus),
     "POST /sleep": Operation("Free the GPUs of a pool, or of all.", query=SleepQuery),

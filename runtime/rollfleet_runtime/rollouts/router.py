@@ -73,6 +73,15 @@ class Router:
         self.close(lane)
         lane.send(Recall(list(lane.running)))
 
+    def evacuate(self, lane: Lane) -> None:
+        """The engine has stalled. Its groups leave, but each only once, since one of them may be the cause."""
+        self.close(lane)
+        if self.lanes:
+            leaving = [sample for sample in lane.running.values() if not sample.group.evacuated]
+            for sample in leaving:
+                sample.group.evacuated = True
+            lane.send(Recall([sample.ticket for sample in leaving]))
+
     def lose(self, lane: Lane, crash: str | None) -> None:
         """The engine is gone: its samples go on from their last record. `crash` is None if it was stopped."""
         self.close(lane)
@@ -99,6 +108,8 @@ class Router:
                     group = sample.group
                     sample.prefix = sample.streamed = None
                     group.strikes = 0
+                    if report.first_version < group.oldest_version:
+                        group.oldest_version = report.first_version
                     group.completions[sample.index] = report.completion
                     if group.on_done:
                         group.on_done(group.index, sample.index, report.completion)

@@ -1,5 +1,6 @@
 """A group and its samples while the gateway works on them, and an engine as the router sees it."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -32,6 +33,9 @@ class Group:
     home: "Lane | None" = None
     strikes: int = 0
     """Engines lost under it since it last got further than before."""
+    evacuated: bool = False
+    oldest_version: int = sys.maxsize
+    """Of the tokens of its finished samples."""
     ended: bool = False
 
     @property

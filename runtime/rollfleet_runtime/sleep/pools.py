@@ -8,16 +8,14 @@ import asyncio
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
-from weakref import WeakKeyDictionary
 
 from rollfleet.errors import RollfleetError
 from rollfleet.manifest import POLICY
 from rollfleet_runtime.fleet.fleet import RECONCILE_S, Fleet
-from rollfleet_runtime.fleet.handle import EngineHandle
+from rollfleet_runtime.fleet.handle import Depth, EngineHandle
 from rollfleet_runtime.weights.service import WeightService
 
 Tag = Literal["weights", "kv_cache"]
-Depth = Literal["awake", "weights awake", "asleep"]
 
 TAGS: frozenset[Tag] = frozenset({"weights", "kv_cache"})
 _ASLEEP = "the pool is asleep, and waits for wake_up"
@@ -35,20 +33,11 @@ class _Rest:
 
 
 class Sleep:
-    weights: WeightService
-    """Set before any other use: the weight service is opened with `awake`."""
-
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, weights: WeightService) -> None:
         self._fleet = fleet
+        self._weights = weights
         self._resting: dict[str, _Rest] = {}
-        self._depths: WeakKeyDictionary[EngineHandle, Depth] = WeakKeyDictionary()
         self._turn = asyncio.Lock()
-
-    def awake(self) -> list[EngineHandle]:
-        return [engine for engine in self._fleet.serving() if self._depths.get(engine) != "asleep"]
-
-    def asleep(self) -> list[EngineHandle]:
-        return [engine for engine in self._fleet.serving() if self._depths.get(engine) == "asleep"]
 
     def pools(self, pool: str | None) -> list[str]:
         if pool is None:
@@ -91,36 +80,37 @@ class Sleep:
         """An engine that fails on the way is replaced. Returns why."""
         rest = self._resting.get(pool)
         wanted = rest.depth if rest else "awake"
-        if (depth := self._depths.get(engine, "awake")) == wanted:
+        if (depth := engine.depth) == wanted:
             return None
         try:
             async with asyncio.timeout(_CHANGE_S):
                 if rest and depth != "asleep":
                     await self._put_to_sleep(engine, rest.level)
-                if wanted != "asleep" and self._depths[engine] == "asleep":
+                if wanted != "asleep" and engine.depth == "asleep":
                     await self._wake_weights(pool, engine)
                 if wanted == "awake":
                     await self._wake(pool, engine)
         except Exception as error:
-            engine.fail(reason := f"it could not {'wake' if depth == 'asleep' or not rest else 'sleep'}: {error!r}")
+            reason = f"it could not {'wake' if depth == 'asleep' or not rest else 'sleep'}: {error!r}"
+            engine.fail(reason, "sleep")
             return f"{engine.name} is being replaced, as {reason}"
         return None
 
     async def _put_to_sleep(self, engine: EngineHandle, level: int) -> None:
-        self._depths[engine] = "asleep"
-        await self.weights.let_finish(engine)
+        engine.depth = "asleep"
+        await self._weights.let_finish(engine)
         # Under `drain` this waits for its samples, which must not wake to another version.
         await engine.begin_update()
         await engine.call("call_sleep", "sleep", level)
 
     async def _wake_weights(self, pool: str, engine: EngineHandle) -> None:
         def current() -> None:
-            self._depths[engine] = "weights awake"
+            engine.depth = "weights awake"
             engine.end_update()
 
         await engine.call("call_sleep", "wake_weights")
         if pool == POLICY:
-            await self.weights.admit(engine, current)
+            await self._weights.admit(engine, current)
         else:
             current()
 
@@ -128,7 +118,7 @@ class Sleep:
         await engine.call("call_sleep", "wake")
         if self._fleet.router(pool).holds - {_ASLEEP}:
             await engine.call("control", "pause", False)
-        del self._depths[engine]
+        engine.depth = "awake"
 
 
 def _raise_first(failures: list[str | None]) -> None:

@@ -26,6 +26,8 @@ from rollfleet_runtime.weights.uploads import Uploads
 log = logging.getLogger(__name__)
 
 Engines = Callable[[], Sequence[WeightTarget]]
+# Given a new version's bytes, and the seconds that it took to be served.
+OnVersion = Callable[[int, float], None]
 
 _WAIT_FOR_AN_ENGINE_S = 30.0
 
@@ -40,7 +42,10 @@ class WeightService:
         url: str,
         token: str,
         engines: Engines,
+        sleepers: Engines,
+        on_version: OnVersion,
     ) -> None:
+        """`sleepers` are not among `engines`, as their weights sleep, but they can judge an adapter."""
         self._spec = spec
         self._store = store
         self._access = (url, token)
@@ -52,15 +57,22 @@ class WeightService:
         self._publishing: dict[str, asyncio.Task[Published]] = {}
         self._jobs = Jobs(store.files.url, scratch)
         self._followers = Followers(history)
-        self.sleepers: Engines = list
-        """Engines whose weights sleep. They are not among `engines`, but can judge an adapter."""
+        self._sleepers = sleepers
+        self._on_version = on_version
         self.history = history
         self.uploads = Uploads(store, history)
         self._upkeep = Upkeep(store, history, self.uploads, self._jobs)
 
     @classmethod
     async def open(
-        cls, spec: RolloutClusterSpec, state_dir: Path | str, url: str, token: str, engines: Engines
+        cls,
+        spec: RolloutClusterSpec,
+        state_dir: Path | str,
+        url: str,
+        token: str,
+        engines: Engines,
+        sleepers: Engines = list,
+        on_version: OnVersion = lambda size, seconds: None,
     ) -> Self:
         def read() -> tuple[Store, Identity | None, History]:
             store = Store(spec.weight_store.url or str(Path(state_dir, "weights").absolute()))
@@ -71,7 +83,8 @@ class WeightService:
             return store, identity, history
 
         store, identity, history = await asyncio.to_thread(read)
-        service = cls(spec, store, history, Path(state_dir, "scratch").absolute(), url, token, engines)
+        scratch = Path(state_dir, "scratch").absolute()
+        service = cls(spec, store, history, scratch, url, token, engines, sleepers, on_version)
         if identity:
             service._identity = identity
             service._digests = await service._digests_of(history.latest)
@@ -252,6 +265,7 @@ class WeightService:
         await self._followers.announce(self._engines(), patience=verified - started)
         times = (entry.size / 1e6, verified - started, time.monotonic() - verified)
         log.info("Version %d: %.1f MB, verified in %.3f s, served %.3f s later", entry.version, *times)
+        self._on_version(entry.size, time.monotonic() - started)
         self._upkeep.wake(self._pinned.catalog.nbytes)
         return entry
 
@@ -274,7 +288,7 @@ class WeightService:
         if await self._followers.verify(self._engines(), entry):
             return
         if entry.adapter_upload == entry.upload:
-            if await self._followers.ask(self.sleepers()[:1], "check_adapter", entry):
+            if await self._followers.ask(self._sleepers()[:1], "check_adapter", entry):
                 return
             raise UnavailableError("no engine is free to check the adapter against the model")
         steps = [] if entry.whole else self.history.route(0, self.version)

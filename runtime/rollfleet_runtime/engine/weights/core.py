@@ -12,6 +12,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.core import EngineCore
 
+from rollfleet_runtime.engine.core_calls import timed_pause
+
 
 class _Salting(Scheduler):  # type: ignore[misc]
     cache_salt = "0"
@@ -33,7 +35,6 @@ class _AsyncSalting(_Salting, AsyncScheduler):  # type: ignore[misc]
 
 def make_scheduler(vllm_config: Any, **options: Any) -> Any:
     EngineCore.commit_weights = _commit_weights
-    EngineCore.kv_cache_usage = lambda core: core.scheduler.kv_cache_manager.usage
     kind = _AsyncSalting if vllm_config.scheduler_config.async_scheduling else _Salting
     return kind(vllm_config=vllm_config, **options)
 
@@ -47,8 +48,9 @@ def _commit_weights(core: Any, version: int, recompute: bool) -> "Future[None]":
         try:
             if paused:
                 paused.result()
-            core.collective_rpc("swap_weights")
-            core.set_weight_version(str(version))
+            with timed_pause():
+                core.collective_rpc("swap_weights")
+                core.set_weight_version(str(version))
             core.scheduler.cache_salt = str(version)
             if not was_paused:
                 core.resume_scheduler()

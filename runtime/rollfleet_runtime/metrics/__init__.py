@@ -1,0 +1,1 @@
+"""What `GET /metrics` reports: `meters` counts events, and `gauges` reads the fleet when it is scraped."""
