@@ -16,6 +16,7 @@ from rollfleet import Client, UnavailableError
 from rollfleet.transport import Transport
 
 START_S = 400
+ROLLFLEET = [sys.executable, "-m", "rollfleet.cli"]
 
 
 class RunningFleet:
@@ -58,9 +59,29 @@ class RunningFleet:
         with closing(Transport(self.url, self.token)) as transport:
             transport.run(transport.request("PUT", "/v1/fleet", json.dumps({"spec": spec}, default=str).encode()))
 
+    def command(self, *arguments, **options):
+        """Runs `rollfleet` against this fleet."""
+        env = os.environ | {"ROLLFLEET_URL": self.url, "ROLLFLEET_TOKEN": self.token}
+        return subprocess.run([*ROLLFLEET, *map(str, arguments)], env=env, capture_output=True, text=True, **options)
+
+    def logged(self):
+        """Each whole line of its log after the first, which tells a shell of its URL."""
+        return [json.loads(line) for line in self.log.read_text().split("\n")[1:-1]]
+
     def gateway(self):
         children = psutil.Process(self.process.pid).children()
         return next(child for child in children if "rollfleet_runtime.gateway" in child.cmdline())
+
+    def stop_with(self, number):
+        """Signals `rollfleet up`. Gives its exit code, and the processes and Ray's folder if any of them remain."""
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        ray_home = next(Path(each.environ()["HOME"]) for each in family if each.name() == "raylet")
+        self.process.send_signal(number)
+        code = self.process.wait(60)
+        deadline = time.monotonic() + 30
+        while (left := [*filter(_lives, family), *filter(Path.exists, [ray_home])]) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return code, left
 
     def log_tail(self):
         return self.log.read_text(errors="replace")[-6000:]
@@ -83,7 +104,7 @@ def running_fleet(folder, spec, standby=False, wait=True, env=None):
     (folder / "fleet.json").write_text(json.dumps({**manifest, "spec": spec}, default=str))
     state_dir, log, token = folder / "state", folder / "fleet.log", secrets.token_hex(16)
     (state_dir / "url").unlink(missing_ok=True)
-    command = [sys.executable, "-m", "rollfleet.cli", "up", folder / "fleet.json", "--port=0", "--state-dir", state_dir]
+    command = [*ROLLFLEET, "up", folder / "fleet.json", "--port=0", "--state-dir", state_dir]
     with log.open("w") as output:
         process = subprocess.Popen(
             [*command, "--standby" if standby else "--no-standby"],
@@ -102,6 +123,12 @@ def running_fleet(folder, spec, standby=False, wait=True, env=None):
         with suppress(subprocess.TimeoutExpired):
             process.wait(60)
         process.kill()
+
+
+def _lives(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def engine_processes(pid):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from rollfleet_runtime.local.embedded_ray import private_ray_home
+from rollfleet_runtime.local.embedded_ray import private_ray_home, ray_access
 
 
 @contextmanager
@@ -34,6 +34,7 @@ async def reserve_gpus():
 
 
 def main():
+    os.environ.update(ray_access())
     with private_ray_home() as home:
         import ray
         from ray.cluster_utils import Cluster

@@ -1,6 +1,7 @@
 """Runs a manifest in the foreground: an embedded Ray, and the gateway program, restarted if it dies."""
 
 import fcntl
+import logging
 import os
 import secrets
 import shlex
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
@@ -21,6 +23,9 @@ from rollfleet.manifest import RolloutClusterSpec
 from rollfleet.wire.status import Wanted
 from rollfleet_runtime.gateway import REFUSED_EXIT_CODE
 from rollfleet_runtime.local.embedded_ray import embedded_ray
+from rollfleet_runtime.logs import configure_logging
+
+log = logging.getLogger(__name__)
 
 _STOP_S = 20.0
 _QUICK_DEATH_S = 10.0
@@ -29,19 +34,10 @@ _MAX_QUICK_DEATHS = 5
 
 def run_fleet(spec: RolloutClusterSpec, port: int, state_dir: Path, standby: bool, say: Callable[[str], None]) -> int:
     """Returns the exit code, after SIGINT, SIGTERM or SIGHUP."""
+    configure_logging()
     with ExitStack() as cleanup:
-        try:
-            state_dir.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(cleanup.enter_context((state_dir / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InvalidRequestError(f"Another fleet is using {state_dir}. Pass another --state-dir.") from None
-        except OSError as error:
-            raise InvalidRequestError(f"Cannot use {state_dir}: {error.strerror}. Pass another --state-dir.") from None
-        try:
-            listener = cleanup.enter_context(socket.create_server(("127.0.0.1", port), backlog=4096))
-        except OSError as error:
-            problem = f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}."
-            raise InvalidRequestError(f"{problem} Pass another --port, or 0 for any free one.") from None
+        lock = _claim(state_dir, cleanup)
+        listener = cleanup.enter_context(_listen(port))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         given_token = os.environ.get("ROLLFLEET_TOKEN", "").strip()
         token = given_token or secrets.token_urlsafe(24)
@@ -52,26 +48,45 @@ def run_fleet(spec: RolloutClusterSpec, port: int, state_dir: Path, standby: boo
         say(f"export ROLLFLEET_URL={url}" + ("" if given_token else f" ROLLFLEET_TOKEN=$(cat {_quoted(state_dir)})"))
 
         stop = _stop_on_signals()
-        address = cleanup.enter_context(embedded_ray())
-        _stop_on_signals(stop)  # Ray has replaced the handler of SIGTERM.
+        ray = cleanup.enter_context(embedded_ray())
         if spec.colocate:
-            _write_private(state_dir / "ray.env", _ray_access(address))
+            exports = (f"export {name}={shlex.quote(value)}" for name, value in ray.access.items())
+            _write_private(state_dir / "ray.env", "\n".join(exports))
             cleanup.callback((state_dir / "ray.env").unlink, missing_ok=True)
         command = [sys.executable, "-m", "rollfleet_runtime.gateway", "--attached", f"--url={url}"]
-        command += [f"--wanted={state_dir / 'wanted.json'}", f"--state-dir={state_dir}", f"--ray-address={address}"]
-        environment = {**os.environ, "ROLLFLEET_TOKEN": token} | ({} if standby else {"ROLLFLEET_STANDBY": "0"})
-        return _supervise([*command, f"--listen-fd={listener.fileno()}"], environment, listener, stop, say)
+        command += [f"--wanted={state_dir / 'wanted.json'}", f"--state-dir={state_dir}"]
+        command += [f"--ray-address={ray.access['RAY_ADDRESS']}", f"--listen-fd={listener.fileno()}"]
+        environment = {**os.environ, **ray.access, "ROLLFLEET_TOKEN": token}
+        environment |= {} if standby else {"ROLLFLEET_STANDBY": "0"}
+        # If this process is killed, the gateway keeps Ray and the state folder until it has stopped its engines.
+        return _supervise(command, environment, [listener.fileno(), ray.leash, lock.fileno()], stop)
 
 
-def _supervise(
-    command: list[str], env: dict[str, str], listener: socket.socket, stop: threading.Event, say: Callable[[str], None]
-) -> int:
+def _claim(state_dir: Path, cleanup: ExitStack) -> IO[str]:
+    try:
+        state_dir.mkdir(parents=True, exist_ok=True)
+        lock = cleanup.enter_context((state_dir / "lock").open("w"))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return lock
+    except BlockingIOError:
+        raise InvalidRequestError(f"Another fleet is using {state_dir}. Pass another --state-dir.") from None
+    except OSError as error:
+        raise InvalidRequestError(f"Cannot use {state_dir}: {error.strerror}. Pass another --state-dir.") from None
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port), backlog=4096)
+    except OSError as error:
+        problem = f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}."
+        raise InvalidRequestError(f"{problem} Pass another --port, or 0 for any free one.") from None
+
+
+def _supervise(command: list[str], env: dict[str, str], fds: list[int], stop: threading.Event) -> int:
     quick_deaths = 0
     while not stop.is_set():
         started = time.monotonic()
-        with subprocess.Popen(
-            command, env=env, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], start_new_session=True
-        ) as gateway:
+        with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, pass_fds=fds, start_new_session=True) as gateway:
             while gateway.poll() is None and not stop.is_set():
                 time.sleep(0.1)
             with suppress(subprocess.TimeoutExpired):
@@ -83,22 +98,15 @@ def _supervise(
         if not stop.is_set():
             if quick_deaths >= _MAX_QUICK_DEATHS:
                 raise UnavailableError(f"The gateway ended {quick_deaths} times as it started. Its errors are above.")
-            say(f"The gateway ended with code {gateway.returncode}. Starting it again.")
+            log.warning("The gateway ended with code %d. Starting it again.", gateway.returncode)
     return 0
 
 
-def _stop_on_signals(stop: threading.Event | None = None) -> threading.Event:
-    event = stop or threading.Event()
+def _stop_on_signals() -> threading.Event:
+    event = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: event.set())
     return event
-
-
-def _ray_access(address: str) -> str:
-    """What a colocated trainer needs to join the embedded Ray, as lines for a shell."""
-    shared = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED")
-    settings = {"RAY_ADDRESS": address} | {name: os.environ[name] for name in shared}
-    return "\n".join(f"export {name}={shlex.quote(value)}" for name, value in settings.items())
 
 
 def _write_private(path: Path, text: str) -> None:
