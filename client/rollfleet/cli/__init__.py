@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rollfleet.cli import fleet, manifests, weights
+from rollfleet.cli import fleet, manifests, profile, status, weights
 
 app = typer.Typer(
     help="Run a fleet of vLLM engines that always samples from the trainer's weights.",
@@ -15,6 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(fleet.commands)
+app.add_typer(status.commands)
+app.add_typer(profile.commands)
 app.add_typer(manifests.commands)
 app.add_typer(weights.commands)
 

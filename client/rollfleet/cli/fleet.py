@@ -15,8 +15,6 @@ _NO_ENGINES = """Running engines needs Ray and vLLM. With SOURCE as the URL of R
   for a GPU: uv pip install --compile-bytecode "rollfleet[gpu] @ $SOURCE"
   for a CPU: echo torch==2.13.0 | uv pip install --compile-bytecode --overrides - "rollfleet[cpu] @ $SOURCE"
 """.strip()
-_STATUS_TIMEOUT_S = 5.0
-_COLUMNS = ("name", "pool", "state", "version", "update_path", "samples", "restarts", "node", "pid")
 
 
 @commands.command()
@@ -26,7 +24,7 @@ def up(
     state_dir: Annotated[
         Path | None, typer.Option(help="Holds published weights, the URL and the token. Default: .rollfleet/NAME.")
     ] = None,
-    standby: Annotated[bool, typer.Option(help="Keep a warm replacement, of about 1.5 GB, for each engine.")] = True,
+    standby: Annotated[bool, typer.Option(help="Keep a warm replacement, of about 2 GB, for each engine.")] = True,
 ) -> None:
     """Run a manifest on this machine until interrupted. Takes its token from ROLLFLEET_TOKEN, or makes one."""
     from rollfleet.manifest import read_manifest
@@ -39,35 +37,6 @@ def up(
 
         folder = (state_dir or Path(".rollfleet", cluster.metadata.name)).absolute()
         raise typer.Exit(run_fleet(cluster.spec, port, folder, standby, typer.echo))
-
-
-@commands.command()
-def status(
-    url: Url = None,
-    token: Token = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the reply of /v1/status.")] = False,
-) -> None:
-    """Show the fleet's version and its engines."""
-    import msgspec
-    from rich.console import Console
-    from rich.table import Table
-
-    from rollfleet.client import Client
-
-    with reported_errors(), Client(url, token, _STATUS_TIMEOUT_S) as client:
-        fleet = client.status()
-    if as_json:
-        typer.echo(msgspec.json.format(msgspec.json.encode(fleet)).decode())
-        return
-    table = Table(*(column.upper().replace("_", " ") for column in _COLUMNS), box=None, pad_edge=False)
-    for engine in fleet.engines:
-        table.add_row(*("-" if (value := getattr(engine, column)) is None else str(value) for column in _COLUMNS))
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(f"Version {fleet.version}, " + ("ready" if fleet.ready else f"not ready: {fleet.problem}"))
-    console.print(table)
-    for pool in fleet.pools:
-        problem = f" ({pool.problem})" if pool.problem else ""
-        console.print(f"{pool.name}: {pool.ready} of {pool.replicas} ready, {pool.waiting} samples waiting{problem}")
 
 
 @commands.command()
