@@ -38,6 +38,16 @@ prometheus:
     # Needs the Prometheus operator's CRDs.
     enabled: false
     labels: {}
+  rules:
+    # Alerts, as a PrometheusRule. They read what podMonitor scrapes.
+    enabled: false
+    labels: {}
+
+grafana:
+  dashboard:
+    # A ConfigMap, with the labels by which Grafana's sidecar finds it.
+    enabled: false
+    labels: {grafana_dashboard: "1"}
 
 resources:
   requests: {cpu: 100m, memory: 256Mi}

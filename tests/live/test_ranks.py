@@ -1,10 +1,11 @@
 """A real engine of two ranks, under `onWeightUpdate: drain`, and what `rollfleet up` leaves when it stops."""
 
+import gzip
+import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.support.architectures import build_model
@@ -40,6 +41,21 @@ def test_running_samples_finish_on_their_version_and_new_ones_wait(fleet):
     assert max(worst_error(MODELS, PROMPT, sample) for sample in (*old, new)) < 0.08
 
 
+def test_a_profile_has_each_ranks_steps_and_costs_no_sample(fleet, tmp_path):
+    with fleet.client() as client, ThreadPoolExecutor() as threads:
+        profiling = threads.submit(fleet.command, "profile", "policy-0", "--steps=3", "--output", tmp_path)
+        while not profiling.done():
+            (sample,) = client.generate([PROMPT], max_tokens=20, ignore_eos=True).samples
+            assert worst_error(MODELS, PROMPT, sample) < 0.08
+    assert profiling.result().returncode == 0, profiling.result().stderr
+    for rank in range(2):
+        events = json.loads(gzip.decompress((tmp_path / f"policy-0-rank{rank}.pt.trace.json.gz").read_bytes()))
+        names = [event.get("name", "") for event in events["traceEvents"]]
+        assert sum(name.startswith("execute_") and "generation" in name for name in names) == 3
+        assert "aten::linear" in names
+    assert fleet.status().engines[0].restarts == 0
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_the_loss_of_one_rank_is_found_and_leaves_no_shared_memory(fleet, number):
     with fleet.client() as client, ThreadPoolExecutor() as threads:
@@ -70,9 +86,16 @@ def test_an_engine_that_cannot_start_says_why(fleet, spec, tmp_path):
     assert status.ready
 
 
+def test_the_log_is_quiet_and_names_each_engine(fleet):
+    def relayed():
+        vllms = [each for each in fleet.logged() if each["logger"].startswith("vllm")]
+        return {(each["engine"], each["level"]) for each in vllms if "SafetensorError" in each["message"]}
+
+    fleet.wait_until(lambda _: relayed() == {("weights-0", "ERROR")}, 30)
+    records = fleet.logged()
+    assert [each for each in records if "engine" not in each and not each["message"].startswith("Version")] == []
+    assert {(each["engine"], each["cause"]) for each in records if "cause" in each} >= {("weights-0", "start")}
+
+
 def test_sigint_stops_all_of_it(fleet):
-    family = psutil.Process(fleet.process.pid).children(recursive=True)
-    fleet.process.send_signal(signal.SIGINT)
-    assert fleet.process.wait(60) == 0
-    _, alive = psutil.wait_procs(family, timeout=10)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    assert fleet.stop_with(signal.SIGINT) == (0, [])

@@ -4,21 +4,24 @@ import base64
 import io
 import json
 import re
-import subprocess
-import sys
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 from PIL import Image
+from prometheus_client import start_http_server
 
 from rollfleet import AsyncClient, InvalidRequestError, Prompt, SampleError
+from rollfleet_operator import metrics as operator_metrics
 from tests.manual.running import CLIENT_PAGES, run_examples
 from tests.support.architectures import build_model
 from tests.support.fleets import engine_processes, running_fleet
 from tests.support.models import NAN_TOKEN, byte_tokenizer, reward_checkpoint, tiny_checkpoint, vision_checkpoint
+from tests.support.prometheus import alerts, dashboard_queries, prometheus
 from tests.support.reference import reference_logits, reference_logprobs
 
 TOLERANCE = 0.06
@@ -48,6 +51,18 @@ def fleet(models, tmp_path_factory):
     # What Kubernetes injects when a Service is named vllm.
     with running_fleet(tmp_path_factory.mktemp("fleet"), spec, env={"VLLM_PORT": "tcp://127.0.0.1:8000"}) as running:
         yield running
+
+
+@pytest.fixture(scope="module", autouse=True)
+def monitor(fleet, tmp_path_factory):
+    """Started early, as Prometheus takes five seconds to begin. The operator's metrics tell of a stalled fleet."""
+    operator_metrics.show_conditions(("team", "test"), [SimpleNamespace(type="Stalled", status="True", reason="Test")])
+    server, _ = start_http_server(0, "127.0.0.1")
+    with prometheus(tmp_path_factory.mktemp("prometheus"), fleet, server.server_port) as running:
+        yield running
+    server.shutdown()
+    server.server_close()
+    operator_metrics.forget(("team", "test"))
 
 
 @pytest.fixture
@@ -234,10 +249,49 @@ async def test_the_async_client(fleet):
 
 
 def test_the_status_command(fleet):
-    command = [sys.executable, "-m", "rollfleet.cli", "status", "--url", fleet.url, "--token", fleet.token]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert re.search(r"policy-0 +policy +ready", printed)
+    printed = fleet.command("status", check=True).stdout
+    assert re.search(r"policy-0 +ready", printed)
     assert "judge: 1 of 1 ready" in printed
+
+
+def test_the_dashboard_and_the_alerts_read_what_the_fleet_did(fleet, client, policy, monitor):
+    def rise(selector):
+        return f"sum({selector} - {selector} @ {began:.3f})"
+
+    monitor.wait_for("count(count_over_time(up[1m]) > 5) == 2 and sum(rate(rollfleet_finished_samples_total[3s])) == 0")
+    began = time.time()
+    prompt, tokens = list(range(3, 403)), 'rollfleet_generated_tokens_total{engine="policy-0"}'
+    with ThreadPoolExecutor() as threads:
+        work = threads.submit(client.generate, [prompt], n=MAX_NUM_SEQS, max_tokens=300, ignore_eos=True)
+        engine = fleet.wait_until(lambda status: status.engines[0].kv_cache_usage).engines[0]
+        version = client.publish(policy)
+        stale = version - min(sample.versions[0] for sample in work.result().samples)
+    operator_metrics.RECONCILE_SECONDS.observe(0.1)
+    assert 0 < engine.kv_cache_usage < 1
+    monitor.wait_for(f"{rise(tokens)} == {MAX_NUM_SEQS * 300} and {rise('rollfleet_update_pause_seconds_count')} == 1")
+    assert monitor.values(rise("rollfleet_finished_samples_total")) == [MAX_NUM_SEQS]
+    assert monitor.values(rise("rollfleet_prompt_tokens_total")) == [MAX_NUM_SEQS * 400]
+    assert 0 < monitor.values(rise("rollfleet_cached_prompt_tokens_total"))[0] <= (MAX_NUM_SEQS - 1) * 400
+    assert monitor.values(rise("rollfleet_group_staleness_versions_sum")) == [stale]
+    assert monitor.values("rollfleet_version") == [version]
+
+    for query in dashboard_queries().values():
+        monitor.wait_for(query, timeout=5)
+    for name, query in alerts().items():
+        # With `bool`, a comparison that is false gives 0 where it would give nothing, as a misspelt name does.
+        assert monitor.values(re.sub(" (==|>) ", r" \1 bool ", query)), name
+    rules = [rule for group in monitor.get("rules")["groups"] for rule in group["rules"]]
+    assert {rule["name"]: rule["health"] for rule in rules} == dict.fromkeys(alerts(), "ok")
+    assert {name for name, query in alerts().items() if monitor.values(query)} - {"RollfleetGroupsFailing"} == {
+        "RollfleetFleetStalled",
+        "RollfleetOperatorDown",
+    }
+
+
+def test_an_idle_engine_gives_no_profile(fleet, tmp_path):
+    refused = fleet.command("profile", "judge-0", "--seconds=1", "--output", tmp_path)
+    assert (refused.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert "idle for 1 s" in refused.stderr
 
 
 def test_it_listens_on_loopback_only(fleet):
@@ -253,3 +307,7 @@ def test_the_manuals_examples_run(fleet, page, tmp_path, monkeypatch):
     names = run_examples(page, fleet, tmp_path, monkeypatch)
     if page == "docs/client.md":
         assert 0 < names["ratios"].log().abs().max() < TOLERANCE
+
+
+def test_killing_rollfleet_up_leaves_nothing(fleet):
+    assert fleet.stop_with(signal.SIGKILL) == (-signal.SIGKILL, [])
