@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 import psutil
+from PIL import Image, ImageColor
 
+from examples.demo.plot import STATE_COLOURS
 from examples.grpo import reward
 
 
@@ -17,7 +19,7 @@ def test_the_reward_is_for_counting_from_the_start():
 
 def test_the_demo_learns_and_leaves_nothing_running(tmp_path):
     demo = subprocess.run(
-        [sys.executable, "-m", "examples.demo", "--steps", "150"],
+        [sys.executable, "-m", "examples.demo", "--steps", "150", "--plot", tmp_path / "demo.png"],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"STARTED_BY": str(tmp_path)},
         capture_output=True,
@@ -27,6 +29,8 @@ def test_the_demo_learns_and_leaves_nothing_running(tmp_path):
     assert demo.returncode == 0, demo.stdout + demo.stderr
     first, last = map(float, re.search(r"Mean reward: ([\d.]+) in the first \d+ steps, ([\d.]+)", demo.stdout).groups())
     assert last > 2 * first
+    colours = {colour for _, colour in Image.open(tmp_path / "demo.png").convert("RGB").getcolors(2**24)}
+    assert {ImageColor.getrgb(STATE_COLOURS["starting"]), ImageColor.getrgb("#2ca02c")} < colours
     started = [
         process
         for process in psutil.process_iter(["environ"])
