@@ -1,4 +1,4 @@
-"""How long a killed or frozen engine keeps its samples, and whether heavy CPU load raises false alarms.
+"""How long a killed, frozen or spinning engine keeps its samples, and whether heavy CPU load raises false alarms.
 
     python -m benchmarks.recovery
 
@@ -27,6 +27,7 @@ FAULTS = {
     "core killed": (1, signal.SIGKILL),
     "core frozen": (1, signal.SIGSTOP),
     "actor frozen": (0, signal.SIGSTOP),
+    "core spinning": (1, signal.SIGUSR1),
 }
 
 
@@ -54,12 +55,17 @@ def time_move(fleet, part, number):
         started = time.monotonic()
         process.send_signal(number)
         fleet.wait_until(lambda status: status.engines[1].samples == SAMPLES)
-        return time.monotonic() - started
+        moved = time.monotonic() - started
+    if number == signal.SIGUSR1:
+        process.kill()
+    fleet.wait_until(lambda status: status.engines[0].restarts > victim.restarts)
+    return moved
 
 
-def count_false_alarms(fleet, hogs, seconds):
+def count_false_alarms(fleet, hogs, seconds, prompt_tokens):
     """Long prefills, on cores that `hogs` busy processes also want."""
     before = sum(engine.restarts for engine in wait_for_standbys(fleet).engines)
+    logged = len(fleet.logged())
     with ExitStack() as stack:
         for _ in range(hogs):
             hog = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
@@ -67,11 +73,13 @@ def count_false_alarms(fleet, hogs, seconds):
         client, started, slowest = stack.enter_context(fleet.client()), time.monotonic(), 0
         while time.monotonic() - started < seconds:
             asked = time.monotonic()
-            client.generate([list(os.urandom(LONGEST - 8)) for _ in range(2)], max_tokens=2)
+            client.generate([list(os.urandom(prompt_tokens)) for _ in range(2)], max_tokens=2)
             slowest = max(slowest, time.monotonic() - asked)
         lasted = time.monotonic() - started
     alarms = sum(engine.restarts for engine in fleet.wait_ready().engines) - before
+    stalls = sum("has stalled" in record["message"] for record in fleet.logged()[logged:])
     print(f"{hogs} busy processes for {lasted:.0f} s, prefills of up to {slowest:.0f} s: {alarms} false alarms")
+    print(f"Steps slow enough to count as stalls: {stalls}")
 
 
 def main():
@@ -80,15 +88,18 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--hogs", type=int, default=16 * os.cpu_count())
     parser.add_argument("--load-seconds", type=float, default=40)
+    parser.add_argument("--prompt-tokens", type=int, default=8192, help="of each prefill under load")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="recovery-") as name:
         model = tiny_checkpoint(Path(name, "model"), max_position_embeddings=LONGEST)
-        with running_fleet(name, {"model": model, "replicas": 2, "device": "cpu"}, standby=True) as fleet:
+        arguments = {"worker_extension_cls": "benchmarks.spinning.Spins"}
+        spec = {"model": model, "replicas": 2, "device": "cpu", "engineArgs": arguments}
+        with running_fleet(name, spec, standby=True) as fleet:
             for title in options.faults:
                 times = [time_move(fleet, *FAULTS[title]) for _ in range(options.repeats)]
                 print(f"{title}: samples elsewhere in {median(times):.2f} s, at most {max(times):.2f} s", flush=True)
             if options.hogs:
-                count_false_alarms(fleet, options.hogs, options.load_seconds)
+                count_false_alarms(fleet, options.hogs, options.load_seconds, options.prompt_tokens)
 
 
 if __name__ == "__main__":
