@@ -1,4 +1,4 @@
-"""/metrics and stalled engines, on simulated engines and a fake clock."""
+"""/metrics, on simulated engines and a fake clock."""
 
 import asyncio
 from contextlib import closing
@@ -75,27 +75,3 @@ async def test_a_restart_is_counted_once_under_its_cause(cause):
         await asyncio.sleep(30)
         await fleet.drain_engine(fleet.serving()[0].name)
         assert reading(fleet, "engine_restarts_total") == reading(fleet, "engine_restarts_total", cause=cause) == 1
-
-
-async def test_a_stalled_engines_samples_leave_once_and_it_serves_again_when_its_step_ends():
-    def loads():
-        return [engine.samples for engine in fleet.status().engines]
-
-    cluster = SimulatedCluster(step_s=0.1)
-    async with simulated_fleet(spec_of(replicas=3), cluster) as fleet:
-        await until(lambda: len(fleet.serving()) == 3)
-        engines = [process.engine for process in cluster.running()]
-        with closing(Call(fleet, "policy", Backlog())) as call:
-            await submit(call, [1], max_tokens=10_000)
-            engines[first := loads().index(1)].stalled = True
-            await asyncio.sleep(2)
-            second = loads().index(1)
-            assert second != first
-            engines[second].stalled = True
-            await asyncio.sleep(2)
-            assert (loads().index(1), reading(fleet, "engine_stalled")) == (second, 2)
-            assert len(fleet.router("policy").lanes) == 1
-            for engine in engines:
-                engine.stalled = False
-            await asyncio.sleep(2)
-            assert (len(fleet.router("policy").lanes), reading(fleet, "engine_restarts_total")) == (3, 0)

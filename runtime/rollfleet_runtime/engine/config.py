@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm.config.logging import LoggingConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.triton_utils import HAS_TRITON
 from vllm.usage.usage_lib import UsageContext
 
 from rollfleet.errors import InvalidRequestError
@@ -25,6 +26,9 @@ _CPU_CACHE_BYTES = 2**30
 def build_config(settings: EngineSettings, meeting: Rendezvous, host_index: int) -> Any:
     given = {name: value for name, value in settings.engine_args.items() if name not in _FOR_THE_GATEWAY}
     _refuse_unknown(given)
+    if given.get("enable_return_routed_experts") and not HAS_TRITON:
+        # vLLM's own error advises a model runner that cannot run without Triton.
+        raise InvalidRequestError("enable_return_routed_experts needs Triton's kernels. Use a GPU, or remove it.")
     arguments: dict[str, Any] = {
         **_DEFAULTS,
         "logging_config": LoggingConfig(formatter="json"),

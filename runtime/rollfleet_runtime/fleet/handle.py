@@ -51,6 +51,7 @@ class EngineHandle:
         self._router = router
         self._drain_on_update = drain_on_update
         self._on_usage = on_usage
+        self._log = about_engine(log, name)
         self._updating = False
         self._missed = 0
         self._heard = asyncio.Event()
@@ -115,11 +116,13 @@ class EngineHandle:
     def _note(self, usage: Usage) -> None:
         was_stalled, self.usage = self.usage.stalled, usage
         self._on_usage(usage)
-        if usage.stalled and not was_stalled:
-            about_engine(log, self.name).warning("%s has stalled, and takes no samples until its step ends", self.name)
+        if usage.stalled:
+            if not was_stalled:
+                self._log.warning("%s has stalled, and takes no samples until its step ends", self.name)
+            # Each time, since no other engine may have been open before.
             self._router.evacuate(self.lane)
-        elif was_stalled and not usage.stalled:
-            about_engine(log, self.name).info("%s has finished its step", self.name)
+        elif was_stalled:
+            self._log.info("%s has finished its step", self.name)
             self._reopen()
 
     def _end(self, reason: str, crash: str | None) -> None:

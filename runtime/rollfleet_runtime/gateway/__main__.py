@@ -35,8 +35,6 @@ from rollfleet_runtime.sleep.pools import Sleep
 from rollfleet_runtime.sleep.routes import sleep_routes
 from rollfleet_runtime.weights.service import WeightService
 
-log = logging.getLogger("rollfleet_runtime.gateway")
-
 _EXIT_S = 15
 
 
@@ -122,7 +120,8 @@ def main() -> None:
         asyncio.run(serve(options, token))
     except RollfleetError as error:
         ray.shutdown()
-        log.error("%s", error)
+        # Not a log record: the operator shows a failed pod's last line in the fleet's condition.
+        print(f"error: {error}", file=sys.stderr)
         sys.exit(REFUSED_EXIT_CODE)
 
 

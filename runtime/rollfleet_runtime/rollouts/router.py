@@ -76,8 +76,7 @@ class Router:
     def evacuate(self, lane: Lane) -> None:
         """The engine has stalled. Its groups leave, but each only once, since one of them may be the cause."""
         self.close(lane)
-        if self.lanes:
-            leaving = [sample for sample in lane.running.values() if not sample.group.evacuated]
+        if self.lanes and (leaving := [sample for sample in lane.running.values() if not sample.group.evacuated]):
             for sample in leaving:
                 sample.group.evacuated = True
             lane.send(Recall([sample.ticket for sample in leaving]))
