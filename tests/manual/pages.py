@@ -15,7 +15,7 @@ PAGES = sorted(str(path.relative_to(ROOT)) for pattern in ("*.md", "docs/*.md") 
 
 @dataclass(frozen=True)
 class Example:
-    """A fenced block, or one command of a shell block."""
+    """A fenced block, or one command of a shell block or a transcript."""
 
     page: str
     line: int
@@ -27,7 +27,7 @@ class Example:
 
     @property
     def words(self):
-        return shlex.split(self.text, comments=True)
+        return shlex.split(self.text.removeprefix("$ "), comments=True)
 
     def compiled(self):
         """A traceback through it shows the page's own lines."""
@@ -48,7 +48,11 @@ def examples(*pages):
         for token in tokens(page):
             if token.type in ("fence", "code_block"):
                 block = Example(page, token.map[0] + 2, token.info, token.content)
-                yield from _commands(block) if block.language == "sh" else [block]
+                if block.language == "sh":
+                    yield from _commands(block, r"(?![#\s])")
+                else:
+                    yield block
+                    yield from _commands(block, r"\$ ")
 
 
 def anchors(page):
@@ -56,7 +60,7 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", title.content.lower()).replace(" ", "-") for title in titles}
 
 
-def _commands(block):
-    for found in re.finditer(r"^ *([^#\s](?:\\\n|.)*)", block.text, re.MULTILINE):
+def _commands(block, start):
+    for found in re.finditer(rf"^ *({start}(?:\\\n|.)+)", block.text, re.MULTILINE):
         line = block.line + block.text.count("\n", 0, found.start())
         yield Example(block.page, line, "sh", found[1].replace("\\\n", " "))

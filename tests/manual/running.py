@@ -12,6 +12,7 @@ from tests.support.conda import installed
 
 # How the example begins, and why it is only checked, by test_pages.py.
 NOT_RUN = {
+    r"\$ ": "is in a transcript, which shows a fleet in some state of its own",
     r"make ": "the suite itself, the demo that tests/examples runs, and builds that take minutes",
     r"(\w+=\S+ )*\S*pytest ": "the suite itself",
     r"helm |kubectl ": "needs a cluster; tests/operator and tests/e2e run its like",

@@ -30,8 +30,7 @@ def in_language(language):
 
 
 def test_every_block_is_in_a_language_that_is_checked():
-    # Prometheus itself checks the queries that the chart ships.
-    known = {"python", "sh", "yaml", "json", "promql", "text"}
+    known = {"python", "sh", "yaml", "text"}
     assert [str(example) for example in EXAMPLES if example.language not in known] == []
 
 
@@ -39,12 +38,9 @@ def test_every_excuse_is_still_needed():
     assert set(NOT_RUN) - set(map(excuse, EXAMPLES)) == set()
 
 
-def test_python_and_json_blocks_parse():
-    for example in EXAMPLES:
-        if example.language == "python":
-            assert example.compiled()
-        elif example.language == "json":
-            assert json.loads(example.text)
+@in_language("python")
+def test_python_parses(example):
+    assert example.compiled().co_names
 
 
 @in_language("sh")
