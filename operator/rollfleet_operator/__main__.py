@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import os
 import signal
 import sys
@@ -17,6 +16,7 @@ from kubernetes.aio import client, config
 from rollfleet_operator import metrics
 from rollfleet_operator.api import Api
 from rollfleet_operator.leadership import while_leading
+from rollfleet_operator.logs import log_as_json
 from rollfleet_operator.objects import Defaults
 from rollfleet_operator.reconcile import Outcome, reconcile
 from rollfleet_operator.watches import watch
@@ -44,8 +44,7 @@ def main(
     port: Annotated[int, typer.Option(help="Their port.")] = 8080,
 ) -> None:
     """Run the Rollfleet operator, in a pod or against the current kubeconfig."""
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("rollfleet_operator").setLevel(logging.INFO)
+    log_as_json()
     # Process 1 ignores SIGTERM unless it has a handler, and Kopf sets one only in the leader.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     defaults = Defaults(gpu_image, cpu_image, prometheus_namespace, json.loads(pod_monitor_labels or "null"))

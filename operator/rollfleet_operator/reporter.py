@@ -9,6 +9,7 @@ from rollfleet_operator import metrics
 from rollfleet_operator.api import MANAGER, Api, ApiError
 from rollfleet_operator.decisions.causes import Cause
 from rollfleet_operator.decisions.status import timestamp
+from rollfleet_operator.logs import about_fleet
 from rollfleet_operator.objects import Object
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ class Reporter:
         subject = {key: self._cluster[key] for key in ("apiVersion", "kind")}
         subject |= {key: metadata[key] for key in ("name", "namespace", "uid")}
         level = logging.WARNING if warning else logging.INFO
-        logger.log(level, "%s/%s: %s: %s", *self._key, reason, message)
+        logger.log(level, "%s", message, extra=about_fleet(self._key) | {"reason": reason})
         event = {
             "apiVersion": "v1",
             "kind": "Event",
@@ -66,7 +67,7 @@ class Reporter:
         try:
             await self._api.create(event)
         except ApiError as error:
-            logger.warning("The Event was not recorded: %s", error)
+            logger.warning("The Event was not recorded: %s", error, extra=about_fleet(self._key))
 
     def _fit(self, message: str) -> str:
         return re.sub("|".join([*map(re.escape, self.tokens), *_OTHER_SECRETS]), "***", message)[:_MESSAGE_LENGTH]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from rollfleet_operator import metrics
 from rollfleet_operator.api import ApiError
+from rollfleet_operator.logs import about_fleet
 from rollfleet_operator.reconcile import Outcome
 
 logger = logging.getLogger(__name__)
@@ -88,8 +89,8 @@ async def _news(inbox: _Inbox, seen: Set[str], last: Outcome) -> None:
 
 def _log_failure(key: Key, error: Exception) -> None:
     if isinstance(error, ApiError) and error.status == 409:
-        logger.debug("%s/%s changed during a pass: %s", *key, error)
+        logger.debug("An object changed during a pass: %s", error, extra=about_fleet(key))
         return
     metrics.RECONCILE_ERRORS.inc()
     expected = isinstance(error, ApiError | OSError)
-    logger.error("%s/%s will be tried again: %r", *key, error, exc_info=not expected)
+    logger.error("A pass failed and will be tried again: %r", error, exc_info=not expected, extra=about_fleet(key))

@@ -52,7 +52,7 @@ class Installation:
         values = shlex.split(os.environ.get("E2E_HELM_FLAGS", ""))
         pinned = f'--set-json=nodeSelector={{"{HOSTNAME}": "{self.nodes[0]}"}}'
         served = f"--set=watchNamespaces={{{self.kubectl.namespace}}}"
-        monitors = f"--set=prometheus.podMonitor.enabled={self.monitored}"
+        monitors = f"--set=prometheus.podMonitor.enabled={self.monitored},prometheus.rules.enabled={self.monitored}"
         self.system.helm(
             "upgrade", "--install", "rollfleet", CHART, "--wait", pinned, served, monitors, *values, *flags
         )

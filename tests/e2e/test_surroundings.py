@@ -1,10 +1,12 @@
 """One fleet among what surrounds it in production: a private hub, a bucket, a laptop, Prometheus and an autoscaler."""
 
 import json
+import subprocess
 import sys
 from contextlib import closing
 from urllib.parse import urlencode
 
+import psutil
 import pytest
 from safetensors.torch import load_file
 
@@ -93,6 +95,17 @@ def test_the_plugin_serves_every_command_by_name(fleet, tmp_path):
     assert fleet.token not in shown
 
 
+def test_a_watch_leaves_no_port_forward_behind(fleet):
+    command = ["kubectl", "rollfleet", "status", fleet.name, "-n", fleet.kubectl.namespace, "--watch", "--json"]
+    with subprocess.Popen(command, env=fleet.kubectl.plugin_environment, stdout=subprocess.PIPE) as watch:
+        try:
+            assert [json.loads(watch.stdout.readline())["ready"] for _ in range(2)] == [True, True]
+            (forward,) = psutil.Process(watch.pid).children()
+        finally:
+            watch.terminate()
+    assert not forward.is_running()
+
+
 def test_a_program_run_by_the_plugin_outlasts_the_gateway_which_resumes_from_the_bucket(fleet):
     restart = ["kubectl", "delete", "pod", f"--namespace={fleet.kubectl.namespace}", f"{fleet.name}-gateway-0"]
     printed = fleet.kubectl.plugin("run", fleet.name, "--", sys.executable, "-c", SAMPLES_ACROSS_A_RESTART, *restart)
@@ -104,18 +117,22 @@ def test_prometheus_scrapes_the_operator_ray_and_the_gateway(installation, fleet
     if not installation.monitored:
         pytest.skip("the cluster has no Prometheus operator")
 
-    def values(query):
+    def ask(route, **query):
         proxy = "/api/v1/namespaces/monitoring/services/prometheus-operated:web/proxy"
-        reply = json.loads(fleet.kubectl("get", f"--raw={proxy}/api/v1/query?{urlencode({'query': query})}"))
-        return [found["value"][1] for found in reply["data"]["result"]]
+        return json.loads(fleet.kubectl("get", f"--raw={proxy}/api/v1/{route}?{urlencode(query)}"))["data"]
+
+    def values(query):
+        return [found["value"][1] for found in ask("query", query=query)["result"]]
 
     ours = f'namespace="{fleet.kubectl.namespace}"'
     for query in (
-        f'max(up{{{ours}, fleet="{fleet.name}"}})',
+        f'max(rollfleet_generated_tokens_total{{{ours}, fleet="{fleet.name}"}}) > bool 0',
         f'max(up{{{ours}, rollfleet_dev_role="engine"}})',
         f'rollfleet_operator_fleet_condition{{fleet_{ours}, fleet="{fleet.name}", condition="Ready", status="True"}}',
     ):
-        eventually(lambda query=query: values(query) == ["1"], 200, pause=2)
+        eventually(lambda query=query: values(query) == ["1"], 90, pause=2)
+    groups = [group for group in ask("rules")["groups"] if installation.system.namespace in group["file"]]
+    assert {rule["health"] for group in groups for rule in group["rules"]} == {"ok"}
 
 
 def test_an_autoscaler_follows_the_load_and_takes_over_after_a_spell_at_zero(installation, fleet, hub):

@@ -25,10 +25,14 @@ class Kubectl:
         return _output([program, "--namespace", self.namespace, *arguments], os.environ | self.environment, stdin)
 
     def plugin(self, command, *arguments, **variables):
-        """`kubectl rollfleet`, which kubectl finds on the PATH."""
-        environment = os.environ | self.environment | variables
-        environment["PATH"] += f"{os.pathsep}{Path(sys.executable).parent}"
+        environment = self.plugin_environment | variables
         return _output(["kubectl", "rollfleet", command, "-n", self.namespace, *arguments], environment)
+
+    @property
+    def plugin_environment(self):
+        """In it, kubectl finds `kubectl-rollfleet`."""
+        environment = os.environ | self.environment
+        return environment | {"PATH": f"{environment['PATH']}{os.pathsep}{Path(sys.executable).parent}"}
 
     def helm(self, *arguments):
         return self(*arguments, program="helm")

@@ -1,6 +1,7 @@
 """The operator against a real API server. No pod runs here; tests/e2e covers those."""
 
 import base64
+import json
 import time
 import urllib.request
 
@@ -208,6 +209,8 @@ def test_tokens_are_made_once_and_never_shown(plane, kubectl):
         (plane.folder / "operator.log").read_text(),
     ]
     tokens = ["open-sesame", *(base64.b64decode(token).decode() for token in made.values())]
+    logged = [json.loads(line) for line in shown[-1].splitlines() if kubectl.namespace in line]
+    assert ("fleet", "ObjectRefused") in [(line["fleet"], line.get("reason")) for line in logged]
     assert len(set(tokens)) == 4
     assert not [token for token in tokens if token in str(shown)]
     assert kubectl.get("secret", "fleet-token")["data"] == made
