@@ -14,12 +14,13 @@ from rollfleet.errors import StaleBaseError, StoreError, UnavailableError, Weigh
 from rollfleet.manifest import RolloutClusterSpec
 from rollfleet.wire.weights import MAX_ADAPTER_BYTES, MAX_BLOCK_BYTES, Published, Served, Update
 from rollfleet_runtime.weights import checks
-from rollfleet_runtime.weights.followers import Followers, call
+from rollfleet_runtime.weights.followers import Followers
 from rollfleet_runtime.weights.history import History
 from rollfleet_runtime.weights.jobs import Export, Jobs, Rewrite, Verify
-from rollfleet_runtime.weights.records import Entry, Identity, Manifest
+from rollfleet_runtime.weights.lineage import Lineage
+from rollfleet_runtime.weights.records import Entry, Manifest
 from rollfleet_runtime.weights.store import Store
-from rollfleet_runtime.weights.targets import Description, Holding, WeightTarget
+from rollfleet_runtime.weights.targets import WeightTarget
 from rollfleet_runtime.weights.upkeep import Upkeep
 from rollfleet_runtime.weights.uploads import Uploads
 
@@ -38,6 +39,7 @@ class WeightService:
         spec: RolloutClusterSpec,
         store: Store,
         history: History,
+        lineage: Lineage,
         scratch: Path,
         url: str,
         token: str,
@@ -50,10 +52,7 @@ class WeightService:
         self._store = store
         self._access = (url, token)
         self._engines = engines
-        self._identity: Identity | None = None
-        self._digests: list[int] | None = None
-        self._order = asyncio.Lock()
-        self._pinning = asyncio.Lock()
+        self._lineage = lineage
         self._publishing: dict[str, asyncio.Task[Published]] = {}
         self._jobs = Jobs(store.files.url, scratch)
         self._followers = Followers(history)
@@ -62,6 +61,8 @@ class WeightService:
         self.history = history
         self.uploads = Uploads(store, history)
         self._upkeep = Upkeep(store, history, self.uploads, self._jobs)
+        if lineage.identity:
+            self._upkeep.wake(lineage.catalog.nbytes)
 
     @classmethod
     async def open(
@@ -74,22 +75,17 @@ class WeightService:
         sleepers: Engines = list,
         on_version: OnVersion = lambda size, seconds: None,
     ) -> Self:
-        def read() -> tuple[Store, Identity | None, History]:
+        def read() -> tuple[Store, History, Lineage]:
             store = Store(spec.weight_store.url or str(Path(state_dir, "weights").absolute()))
             identity = store.identity()
             if identity and identity.model != spec.model:
                 raise StoreError(f"the weight store belongs to {identity.model}, not {spec.model}: use another store")
             history = History(spec.weight_store.keep_versions, store.entries("versions"), store.entries("snapshots"))
-            return store, identity, history
+            return store, history, Lineage(spec.model, store, history, identity)
 
-        store, identity, history = await asyncio.to_thread(read)
+        store, history, lineage = await asyncio.to_thread(read)
         scratch = Path(state_dir, "scratch").absolute()
-        service = cls(spec, store, history, scratch, url, token, engines, sleepers, on_version)
-        if identity:
-            service._identity = identity
-            service._digests = await service._digests_of(history.latest)
-            service._upkeep.wake(identity.catalog.nbytes)
-        return service
+        return cls(spec, store, history, lineage, scratch, url, token, engines, sleepers, on_version)
 
     @property
     def version(self) -> int:
@@ -97,39 +93,29 @@ class WeightService:
 
     @property
     def revision(self) -> str | None:
-        return self._identity.revision if self._identity else None
+        return self._lineage.identity.revision if self._lineage.identity else None
 
     @property
     def loaded(self) -> bool:
-        return self._digests is not None
+        return self._lineage.digests is not None
 
     @property
     def upload_limit(self) -> int:
         # No block is more than twice the size of the words that it covers, a small header aside.
-        return 2 * self._pinned.catalog.nbytes + MAX_BLOCK_BYTES + (MAX_ADAPTER_BYTES if self._spec.lora else 0)
+        return 2 * self._lineage.catalog.nbytes + MAX_BLOCK_BYTES + (MAX_ADAPTER_BYTES if self._spec.lora else 0)
 
     def served(self) -> Served:
         return Served(
-            **msgspec.structs.asdict(self._pinned.catalog),
+            **msgspec.structs.asdict(self._lineage.catalog),
             version=self.version,
             oldest_version=self.history.oldest,
-            digests=self._digests,
+            digests=self._lineage.digests,
             max_lora_rank=self._spec.lora.max_rank if self._spec.lora else None,
         )
 
     async def admit(self, target: WeightTarget, on_current: Callable[[], None]) -> None:
         """Proves that an engine holds one of this store's versions, and brings it to the latest."""
-        holding = await self._pin(target) if not self.loaded else None
-        holding = holding or await self._adopt(target, self._pinned)
-        if holding.version > self.version:
-            raise StoreError(f"{target.name} holds version {holding.version}, which the weight store does not have")
-        if holding.version == 0 or holding.version in self.history.versions:
-            expected = await self._digests_of(holding.version)
-            if expected is not None and expected != holding.digests:
-                raise StoreError(
-                    f"{self._spec.model} does not have the weights that the weight store knows as version"
-                    f" {holding.version}: restore the model as it was, or use another store"
-                )
+        holding = await self._lineage.recognise(target, *self._access)
         target.version, target.update_path = holding.version, holding.path
         await self._followers.admit(target, on_current)
 
@@ -146,7 +132,7 @@ class WeightService:
     async def export(self, version: int) -> AsyncGenerator[bytes, None]:
         steps = self._steps_to(version)
         with self.history.holding(steps):
-            async with aclosing(self._jobs.output(steps, Export(), self._pinned.catalog.nbytes)) as output:
+            async with aclosing(self._jobs.output(steps, Export(), self._lineage.catalog.nbytes)) as output:
                 async for chunk in output:
                     yield chunk
 
@@ -158,41 +144,9 @@ class WeightService:
         await self._upkeep.close()
         self.uploads.close()
 
-    @property
-    def _pinned(self) -> Identity:
-        if self._identity is None:
-            raise UnavailableError("no engine has loaded the model yet, so its tensors are not known")
-        return self._identity
-
-    async def _pin(self, target: WeightTarget) -> Holding | None:
-        """The first engine defines version 0."""
-        async with self._pinning:
-            if self.loaded:
-                return None
-            found: Description = await call(target, 0, "describe")
-            identity = self._identity or Identity(
-                model=self._spec.model, revision=found.revision, catalog=found.catalog, digests=None
-            )
-            holding = await self._adopt(target, identity)
-            async with self._order:
-                if holding.version == 0 and not self.loaded:
-                    identity = msgspec.structs.replace(identity, digests=holding.digests)
-                    await self.uploads.io(self._store.set_identity, identity, replace=self._identity is not None)
-                    self._identity, self._digests = identity, identity.digests
-            return holding
-
-    async def _adopt(self, target: WeightTarget, identity: Identity) -> Holding:
-        holding: Holding = await call(target, identity.catalog.nbytes, "adopt", identity.catalog, *self._access)
-        return holding
-
-    async def _digests_of(self, version: int) -> list[int] | None:
-        if version == 0:
-            return self._pinned.digests
-        return (await self.uploads.io(self._store.manifest, self.history.versions[version].upload)).digests
-
     def _steps_to(self, version: int) -> list[Entry]:
         self.history.require(version)
-        if version == 0 and self._pinned.digests is None:
+        if version == 0 and self._lineage.pinned.digests is None:
             raise WeightsError("version 0 is dummy weights, which cannot be rebuilt")
         return self.history.route(0, version)
 
@@ -203,7 +157,7 @@ class WeightService:
             try:
                 with self.history.holding(upload=upload):
                     self.uploads.seal(upload)
-                    async with self._order:
+                    async with self._lineage.order:
                         entry = self.history.made_from(upload) or await work()
                 return Published(entry.version, entry.size)
             except WeightsError:
@@ -220,21 +174,21 @@ class WeightService:
         stored = await self.uploads.io(self._store.block_sizes, upload)
         if update.adapter is None:
             manifest = Manifest(digests=update.digests or [], blocks=update.blocks)
-            checks.check_manifest(manifest, self._pinned.catalog, stored)
-            if not checks.is_whole(manifest.blocks, self._pinned.catalog):
+            checks.check_manifest(manifest, self._lineage.catalog, stored)
+            if not checks.is_whole(manifest.blocks, self._lineage.catalog):
                 self._check_base(update.base)
         elif update.blocks or update.digests or not self._spec.lora:
             raise WeightsError("an adapter must be published by itself, to a fleet whose manifest has `lora`")
-        elif self._digests is None:
+        elif self._lineage.digests is None:
             raise WeightsError("the fleet has dummy weights: publish whole weights before an adapter")
         else:
             checks.check_adapter(update.adapter, upload, stored)
-            manifest = Manifest(digests=self._digests, adapter=update.adapter)
+            manifest = Manifest(digests=self._lineage.digests, adapter=update.adapter)
         await self.uploads.io(self._store.set_manifest, upload, manifest)
         return await self._commit(upload, manifest)
 
     def _check_base(self, base: int | None) -> None:
-        if base is None or self._digests is None:
+        if base is None or self._lineage.digests is None:
             raise WeightsError("an update with no base version must give every tensor whole")
         if base != self.version:
             raise StaleBaseError(f"the update was made against version {base}, but the fleet is at {self.version}")
@@ -242,7 +196,7 @@ class WeightService:
     async def _rollback(self, upload: str, version: int) -> Entry:
         steps = self._steps_to(version)
         with self.history.holding(steps):
-            await self._jobs.run(steps, Rewrite(upload, unless=self._digests), self._pinned.catalog.nbytes)
+            await self._jobs.run(steps, Rewrite(upload, unless=self._lineage.digests), self._lineage.catalog.nbytes)
             return await self._commit(upload, await self.uploads.io(self._store.manifest, upload))
 
     async def _commit(self, upload: str, manifest: Manifest) -> Entry:
@@ -250,7 +204,7 @@ class WeightService:
         entry = self.history.next_entry(
             upload,
             size=sum(block.size for block in manifest.blocks),
-            whole=checks.is_whole(manifest.blocks, self._pinned.catalog),
+            whole=checks.is_whole(manifest.blocks, self._lineage.catalog),
             adapter_upload=manifest.adapter.upload if manifest.adapter else None,
         )
         try:
@@ -261,12 +215,12 @@ class WeightService:
             self._followers.discard(self._engines(), entry)
             raise
         self.history.add(entry)
-        self._digests = manifest.digests
+        self._lineage.digests = manifest.digests
         await self._followers.announce(self._engines(), patience=verified - started)
         times = (entry.size / 1e6, verified - started, time.monotonic() - verified)
         log.info("Version %d: %.1f MB, verified in %.3f s, served %.3f s later", entry.version, *times)
         self._on_version(entry.size, time.monotonic() - started)
-        self._upkeep.wake(self._pinned.catalog.nbytes)
+        self._upkeep.wake(self._lineage.catalog.nbytes)
         return entry
 
     async def _record(self, entry: Entry) -> None:
@@ -294,7 +248,7 @@ class WeightService:
         steps = [] if entry.whole else self.history.route(0, self.version)
         try:
             with self.history.holding(steps):
-                await self._jobs.run(steps, Verify(entry.upload, entry.whole), self._pinned.catalog.nbytes)
+                await self._jobs.run(steps, Verify(entry.upload, entry.whole), self._lineage.catalog.nbytes)
         except StoreError as error:
             if entry.whole:
                 raise
