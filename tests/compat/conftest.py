@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from tests.compat.samples import ENGINE_ARGS, TEMPLATE
+from tests.nccl.without_gpu import fleet_environment
 from tests.support.architectures import build_model
 from tests.support.fleets import running_fleet
 from tests.support.models import tiny_checkpoint, vision_checkpoint
@@ -32,10 +33,12 @@ def started(models):
         "replicas": 2,
         "engineArgs": ENGINE_ARGS | {"served_model_name": "m"},
         "lora": {"maxRank": 8},
+        "nccl": {},
         "sharedPaths": [models.folder / "shared"],
         "auxiliary": [{"name": "viewer", "model": models.folder / "viewer"}],
     }
-    with running_fleet(models.folder / "fleet", spec) as running, running.client() as client:
+    environment = fleet_environment(models.folder)
+    with running_fleet(models.folder / "fleet", spec, env=environment) as running, running.client() as client:
         yield SimpleNamespace(fleet=running, client=client, unchanged_at=0)
 
 

@@ -2,6 +2,7 @@
 
 import pickle
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,9 +11,10 @@ import pytest
 import torch
 
 from rollfleet.errors import InvalidRequestError, WeightsError
-from rollfleet_runtime.engine.broadcasts import meet_trainer
+from rollfleet_runtime.engine.broadcasts import meet_trainer, require_nccl
 from rollfleet_runtime.nccl.incoming import Incoming
 from rollfleet_runtime.nccl.messages import InitInfo
+from rollfleet_runtime.nccl.receiver import Receiver
 from rollfleet_runtime.nccl.routes import own_address
 
 
@@ -63,20 +65,21 @@ def test_a_trainer_may_name_only_its_own_address(named, caller, allowed):
             own_address(named, caller)
 
 
-def meet(sent):
+def meet(sent, patience_s=60):
     """Sends an object as vLLM's trainer side sends NCCL's id."""
     from vllm.distributed.utils import StatelessProcessGroup
 
     def trainer():
         group = StatelessProcessGroup.create("127.0.0.1", port, 0, 2, listen_socket=listener)
-        group.broadcast_obj(sent, src=0)
+        if sent is not None:
+            group.broadcast_obj(sent, src=0)
         return group
 
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     with ThreadPoolExecutor(1) as thread:
         group = thread.submit(trainer)
-        unique_id = meet_trainer(InitInfo("127.0.0.1", port, rank_offset=1, world_size=2))[1]
+        unique_id = meet_trainer(InitInfo("127.0.0.1", port, rank_offset=1, world_size=2), patience_s)[1]
         assert group.result()
     return unique_id
 
@@ -85,6 +88,25 @@ def test_the_id_is_read_from_vllms_rendezvous():
     from vllm.distributed.device_communicators.pynccl_wrapper import ncclUniqueId
 
     assert meet(ncclUniqueId.from_buffer_copy(bytes(range(128)))) == bytes(range(128))
+
+
+def test_a_trainer_that_sends_no_id_is_answered():
+    """As vLLM's does when it cannot load NCCL. It raises its own error only after that answer."""
+    with pytest.raises(InvalidRequestError, match="load its NCCL"):
+        meet(None, patience_s=1)
+
+
+def test_a_library_that_lacks_what_vllm_needs_is_named(monkeypatch):
+    monkeypatch.setenv("VLLM_NCCL_SO_PATH", "libm.so.6")
+    with pytest.raises(InvalidRequestError, match=r"undefined symbol: nccl.*2\.29\.7"):
+        require_nccl()
+
+
+def test_a_receiver_that_stalls_prints_where(capfd):
+    receiver = Receiver("http://127.0.0.1", "token")
+    receiver.start = lambda: time.sleep(0.2)
+    receiver.run(0.05, "start")
+    assert "in <lambda>" in capfd.readouterr().err
 
 
 def test_a_trainers_pickle_is_never_loaded(tmp_path):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import faulthandler
+import signal
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rollfleet.errors import InvalidRequestError
 from rollfleet.transport import Transport
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 
     Receive = Callable[[UpdateInfo, Callable[[Batch], None]], None]
 
+_STDERR = 2
+
 
 class Receiver:
     """The gateway imports this class, so torch and vLLM are imported only once it runs."""
@@ -21,10 +25,19 @@ class Receiver:
     def __init__(self, url: str, token: str) -> None:
         from rollfleet.weights.publisher import Publisher
 
+        faulthandler.register(signal.SIGUSR1, _STDERR)
         self._publisher = Publisher(Transport(url, token))
         self._receive: Receive | None = None
         self._incoming: Incoming | None = None
         self._last: dict[int, UpdateInfo] = {}
+
+    def run(self, stall_s: float, method: str, *args: Any) -> Any:
+        """A wait inside NCCL cannot be interrupted, so a method that stalls can only show where."""
+        faulthandler.dump_traceback_later(stall_s, file=_STDERR)
+        try:
+            return getattr(self, method)(*args)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
     def join(self, info: InitInfo, shares_host: bool) -> None:
         from rollfleet_runtime.engine.broadcasts import BroadcastGroup

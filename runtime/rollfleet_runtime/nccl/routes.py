@@ -6,7 +6,8 @@ import asyncio
 import logging
 import socket
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 from typing import Any
 
@@ -28,6 +29,10 @@ log = logging.getLogger(__name__)
 
 _NAME = "nccl-receiver-"
 _PATIENCE_S = 2 * DEFAULT_TIMEOUT_S
+# It covers importing vLLM, and ends before vLLM's client gives up on the request.
+_JOIN_S = 240.0
+# How long before its end a receiver that has stalled prints its stacks.
+_LAST_WORDS_S = 20.0
 
 
 class Broadcasts:
@@ -37,6 +42,7 @@ class Broadcasts:
         self._enabled = enabled
         self._access = url, token
         self._replacing = asyncio.Lock()
+        self._receiver: Any = None
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -47,33 +53,38 @@ class Broadcasts:
         ]
 
     async def receive(self, update_info: dict[str, Any]) -> None:
-        try:
-            info = msgspec.convert(update_info, UpdateInfo)
-        except msgspec.ValidationError as error:
-            raise InvalidRequestError(f"Bad update_info: {error}") from None
-        await self._call("update", info)
+        with _logged("/update_weights"):
+            try:
+                info = msgspec.convert(update_info, UpdateInfo)
+            except msgspec.ValidationError as error:
+                raise InvalidRequestError(f"Bad update_info: {error}") from None
+            await self._call("update", info)
 
     async def _init(self, request: web.Request) -> web.Response:
-        self._require_enabled()
-        info = (await read_json(request, Init)).init_info
-        info.master_address = own_address(info.master_address, request.remote)
-        async with self._replacing:
-            shares_host = await asyncio.to_thread(_replace_receiver, *self._access)
-        await self._call("join", info, shares_host)
+        with _logged(request.path):
+            self._require_enabled()
+            info = (await read_json(request, Init)).init_info
+            info.master_address = own_address(info.master_address, request.remote)
+            async with self._replacing:
+                self._receiver, shares_host = await asyncio.to_thread(_replace_receiver, *self._access)
+            await self._call("join", info, shares_host)
         return json_reply({"message": "Weight transfer initialized"})
 
     async def _shut_down(self, _: web.Request) -> web.Response:
+        self._receiver = None
         await asyncio.to_thread(_end_receivers)
         return json_reply({"message": "Weight transfer shut down"})
 
-    async def _start(self, _: web.Request) -> web.Response:
-        await self._call("start")
+    async def _start(self, request: web.Request) -> web.Response:
+        with _logged(request.path):
+            await self._call("start")
         return json_reply({"message": "Weight update started"})
 
     async def _finish(self, request: web.Request) -> web.Response:
-        if request.can_read_body:
-            await read_json(request, Finish)
-        return json_reply({"message": "Weight update finished", "version": await self._call("finish")})
+        with _logged(request.path):
+            if request.can_read_body:
+                await read_json(request, Finish)
+            return json_reply({"message": "Weight update finished", "version": await self._call("finish")})
 
     def _require_enabled(self) -> None:
         if not self._enabled:
@@ -81,19 +92,39 @@ class Broadcasts:
 
     async def _call(self, method: str, *args: Any) -> Any:
         self._require_enabled()
-        if not (receivers := await asyncio.to_thread(_receivers)):
+        receiver = self._receiver or next(iter(await asyncio.to_thread(_receivers)), None)
+        if receiver is None:
             raise InvalidRequestError("There is no NCCL group: call /init_weight_transfer_engine first.")
+        patience = _JOIN_S if method == "join" else _PATIENCE_S
         try:
-            return await asyncio.wait_for(getattr(receivers[0], method).remote(*args), _PATIENCE_S)
-        except (RayError, TimeoutError) as error:
-            cause = error.cause if isinstance(error, RayTaskError) else error
-            # A trainer that is waiting in its own end of the group never reads the reply.
-            log.warning("The NCCL receiver failed in `%s`: %r", method, cause)
-            if method != "join" and isinstance(cause, RollfleetError):
-                raise (cause if cause.status == WeightsError.status else WeightsError(str(cause))) from None
-            # Nobody knows how much of a broadcast was received, so the group cannot be used again.
-            await asyncio.to_thread(ray.kill, receivers[0])
-            raise WeightsError(f"The NCCL receiver failed in `{method}`, and its group is closed: {cause!r}") from None
+            return await asyncio.wait_for(receiver.run.remote(patience - _LAST_WORDS_S, method, *args), patience)
+        except TimeoutError:
+            cause = f"it was still waiting after {patience:g} s. The gateway's log shows where."
+        except RayTaskError as error:
+            if not isinstance(error.cause, RollfleetError):
+                log.warning("%s", error.traceback_str)
+                cause = repr(error.cause)
+            elif method == "join":
+                cause = str(error.cause)
+            else:
+                raise WeightsError(str(error.cause)) from None
+        except RayError as error:
+            cause = str(error)
+        # Nobody knows how much of a broadcast was received, so the group cannot be used again.
+        if receiver is self._receiver:
+            self._receiver = None
+        await asyncio.to_thread(ray.kill, receiver)
+        raise WeightsError(f"The NCCL receiver failed in `{method}`, and its group is closed: {cause}")
+
+
+@contextmanager
+def _logged(path: str) -> Iterator[None]:
+    """A trainer that is waiting in its own end of the group never reads the reply, and vLLM's client hides its text."""
+    try:
+        yield
+    except RollfleetError as error:
+        log.warning("POST %s was refused. %s", path, error)
+        raise
 
 
 def own_address(named: str, caller: str | None) -> str:
@@ -122,8 +153,8 @@ def _end_receivers() -> None:
         ray.kill(receiver)
 
 
-def _replace_receiver(url: str, token: str) -> bool:
-    """Says whether the receiver shares its host with others, as it does under `rollfleet up`."""
+def _replace_receiver(url: str, token: str) -> tuple[Any, bool]:
+    """The new receiver, and whether it shares its host with others, as it does under `rollfleet up`."""
     pools = {node["NodeID"]: node["Labels"].get(POOL_LABEL) for node in ray.nodes() if node["Alive"]}
     own = [node for node, pool in pools.items() if pool == NCCL]
     if not own and (len(pools) > 1 or any(pools.values())):
@@ -132,5 +163,4 @@ def _replace_receiver(url: str, token: str) -> bool:
     on_node = NodeAffinitySchedulingStrategy([*own, *pools][0], soft=False)
     name = _NAME + uuid.uuid4().hex
     actor: Any = ray.remote(Receiver).options(name=name, lifetime="detached", num_cpus=0, scheduling_strategy=on_node)
-    actor.remote(url, token)
-    return not own
+    return actor.remote(url, token), not own
