@@ -30,6 +30,7 @@ from tests.support.models import byte_tokenizer
 
 PROMPT = 128
 TURNS = 24
+IDLE_S = 3
 ARGUMENTS = ENGINE | {"max_model_len": 16_384, "tool_call_parser": "hermes", "enable_auto_tool_choice": True}
 AS_TRL = {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
@@ -106,6 +107,13 @@ async def cost(server, case, samples, tokens, seed):
         return [1e6 * (cpu_seconds(pid) - start) / counted for pid, start in zip(server.pids, before, strict=True)]
 
 
+def idle_cost(server):
+    """ms of CPU a second, which a slow engine spreads over few tokens."""
+    before = sum(map(cpu_seconds, server.pids))
+    time.sleep(IDLE_S)
+    return 1e3 * (sum(map(cpu_seconds, server.pids)) - before) / IDLE_S
+
+
 def compare(options, fleet, stock):
     print(f"{'':16}{'Rollfleet':>10}{'vllm serve':>12}{'ratio':>7}   actor, gateway, translator")
     for case in options.only:
@@ -116,6 +124,7 @@ def compare(options, fleet, stock):
         ours, theirs = (median(map(sum, each)) for each in zip(*runs, strict=True))
         parts = ", ".join(f"{median(part):.1f}" for part in zip(*(run[0] for run in runs), strict=True))
         print(f"{case:16}{ours:10.1f}{theirs:12.1f}{ours / theirs:7.2f}   {parts}", flush=True)
+    print(f"{'idle, a second':16}{idle_cost(fleet):10.1f}{idle_cost(stock):12.1f}")
 
 
 def main():
@@ -135,7 +144,9 @@ def main():
         byte_tokenizer(model.config.vocab_size).save_pretrained(checkpoint)
         (checkpoint / "chat_template.jinja").write_text(TEMPLATE)
         spec = {"model": checkpoint, "engineArgs": arguments | {"served_model_name": "m"}}
-        with running_fleet(Path(name, "fleet"), spec) as fleet, stock_server(checkpoint, arguments) as stock:
+        # Ray would run the engine at a lower priority than the stock server.
+        started = running_fleet(Path(name, "fleet"), spec, env={"RAY_worker_niceness": "0"})
+        with started as fleet, stock_server(checkpoint, arguments) as stock:
             ours = Server(fleet.url, [], fleet.token)
             asyncio.run(cost(ours, "text", GROUP, 1, 0))
             gateway = fleet.gateway()

@@ -157,6 +157,12 @@ def test_a_field_at_its_default_is_no_reason_to_refuse(http):
     assert http.post("/v1/chat/completions", json=body).status_code == 200
 
 
+def test_what_render_gives_can_be_sampled_in_a_group_of_any_size(http):
+    body = {"messages": HELLO, "tools": TOOLS, "max_tokens": 1, "n": 129}
+    reply = http.post("/inference/v1/generate", json=http.post("/v1/chat/completions/render", json=body).json())
+    assert len(reply.json().get("choices", ())) == 129, reply.text
+
+
 def test_too_many_samples_are_refused_and_none_runs_on(http, fleet):
     assert "65536 samples" in refusal(http.post("/v1/completions", json={"prompt": [[5]] * 17, "n": 4096}), 413)
     status = fleet.status()

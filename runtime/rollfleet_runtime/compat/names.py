@@ -5,7 +5,6 @@ adapters differ from it only in a trailing number, as a trainer's steps do. Load
 a request that names it would get an unrelated model.
 """
 
-import os
 import string
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ import msgspec
 
 from rollfleet.errors import NotFoundError, StoreError
 from rollfleet.manifest import POLICY, PoolSpec
+from rollfleet_runtime.weights.files import Files
 
 MAX_ADAPTER_NAMES = 1024
 
@@ -54,15 +54,7 @@ class Names:
         self._save({other: folder for other, folder in self.adapters.items() if other != name})
 
     def _save(self, adapters: dict[str, str]) -> None:
-        draft = self._file.with_suffix(".draft")
-        try:
-            with draft.open("wb") as file:
-                file.write(msgspec.json.encode(adapters))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._file)
-        except OSError as error:
-            raise StoreError(f"cannot write the adapters' names to {self._file}: {error}") from error
+        Files(str(self._file.parent)).create(self._file.name, msgspec.json.encode(adapters), replace=True)
         self.adapters = adapters
 
 

@@ -112,7 +112,7 @@ class RequestMaker:
 
 def _with_features(ids: list[int], images: list[Image]) -> dict[str, Any]:
     decoder = MsgpackDecoder(MultiModalKwargsItem)
-    tensors = MultiModalKwargsItems({"image": [decoder.decode(image.tensors) for image in images]})
+    tensors = MultiModalKwargsItems({"image": [decoder.decode(bytearray(image.tensors)) for image in images]})
     places = [
         PlaceholderRange(each.offset, each.length, each.is_embed and torch.tensor(each.is_embed)) for each in images
     ]

@@ -38,7 +38,10 @@ _SUPPORTED: dict[Route, Collection[str]] = {
     "completions": {*_OPENAI, "prompt", "suffix"},
     "chat": _CHAT,
     "render": _CHAT,
-    "generate": {*_REQUEST, "token_ids", "features", "sampling_params", "output_mode", "reasoning_ended"},
+    "generate": {
+        *_REQUEST,
+        *("token_ids", "features", "sampling_params", "output_mode", "reasoning_ended", "parse_context"),
+    },
     "tokenize": {*_TEMPLATE, "model", "prompt", "add_special_tokens", "return_token_strs"},
     "detokenize": {"model", "tokens"},
 }

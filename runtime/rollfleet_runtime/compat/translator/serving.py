@@ -15,6 +15,7 @@ from vllm.renderers import renderer_from_config
 from vllm.sampling_params import RequestOutputKind
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from rollfleet.wire.limits import MAX_SAMPLES_PER_GROUP
 from rollfleet_runtime.compat.messages import Model
 from rollfleet_runtime.compat.translator.exchange import current
 from rollfleet_runtime.compat.translator.features import sealed
@@ -40,6 +41,8 @@ class FleetEngine:
         current_platform.check_and_update_config = lambda _: None
         grammars = arguments.create_structured_outputs_config()
         self.vllm_config = VllmConfig(model_config=self.model_config, structured_outputs_config=grammars)
+        # A group may be larger than an engine's batch.
+        self.vllm_config.scheduler_config.max_num_seqs = MAX_SAMPLES_PER_GROUP
         self.renderer = renderer_from_config(self.vllm_config)
         self._routes_experts = bool(given.get("enable_return_routed_experts"))
 
