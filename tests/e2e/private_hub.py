@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from collections import Counter
 from contextlib import contextmanager
@@ -21,10 +22,10 @@ class _Handler(BaseHTTPRequestHandler):
         elif path.startswith(f"/{MODEL}/resolve/") and name in files:
             self.server.downloads[name] += self.command == "GET" and "Range" not in self.headers
             self._reply(200, files[name])
-        elif path.startswith(f"/api/models/{MODEL}/tree/"):
+        elif re.fullmatch(rf"/api/models/{MODEL}/tree/\w+", path):
             tree = [{"type": "file", "path": name, "size": len(data), "oid": _id(data)} for name, data in files.items()]
             self._reply(200, json.dumps(tree).encode())
-        elif path.startswith(f"/api/models/{MODEL}"):
+        elif re.fullmatch(rf"/api/models/{MODEL}(/revision/\w+)?", path):
             about = {"id": MODEL, "sha": _COMMIT, "siblings": [{"rfilename": name} for name in files]}
             self._reply(200, json.dumps(about).encode())
         else:
