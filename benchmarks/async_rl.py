@@ -1,9 +1,10 @@
 """Trained-on tokens/s when sample lengths have a long tail, beside two loops on stock vLLM 0.36.
 
-    python -m benchmarks.async_rl --size 0.6B
+    python -m benchmarks.async_rl
 
 Each step takes `--batch` samples and ends in a weight update; training itself takes no time. Every case works through
 the same prompts to their end, and its figure is the tokens trained on over the whole time, start and tail included.
+A run needs several times `--staleness` steps, or it is all start and tail.
 
 - fleet: `stream` with `max_staleness`, `onWeightUpdate: keep`, and a real publish of 1% changed weights.
 - synchronous: sample a batch, then update from a second copy on the GPU.
@@ -21,7 +22,9 @@ import time
 from itertools import islice
 from pathlib import Path
 
-from benchmarks import stock_updates
+import torch
+
+from benchmarks import stock_updates, token_clock
 from benchmarks.models import DEVICE, ENGINE_ARGS, SHAPES, change, random_model
 from benchmarks.stock_server import CPU_MEMORY, ENVIRONMENT
 from rollfleet import Prompt
@@ -45,11 +48,13 @@ def workload(options, steps):
 
 def report(title, tokens, started, note):
     seconds = time.monotonic() - started
-    print(f"{title:12} {tokens / seconds:.0f} trained-on tokens/s ({tokens} in {seconds:.1f} s), {note}", flush=True)
+    print(f"{title:12} {tokens / seconds:.0f} trained-on tokens/s ({tokens} in {seconds:.1f} s), {note}")
+    print(f"{'':12} {token_clock.time_by_batch(Path(os.environ[token_clock.LOG]), started)}", flush=True)
 
 
 def fleet_case(options, folder, model):
-    spec = {"model": folder / "model", "engineArgs": engine_args(options), "rollout": {"onWeightUpdate": "keep"}}
+    arguments = engine_args(options) | {"worker_extension_cls": "benchmarks.token_clock.Clocked"}
+    spec = {"model": folder / "model", "engineArgs": arguments, "rollout": {"onWeightUpdate": "keep"}}
     with running_fleet(folder / "fleet", spec) as fleet, fleet.client() as client:
         client.generate([[1] * PROMPT_TOKENS] * options.batch, max_tokens=4)
         for _ in range(2):
@@ -138,22 +143,25 @@ async def stock_case(options, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--size", choices=SHAPES, default="0.6B")
+    parser.add_argument("--size", choices=SHAPES, default="8B")
     parser.add_argument("--cases", nargs="+", choices=["fleet", "stock"], default=["fleet", "stock"])
-    parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--synchronous-steps", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--synchronous-steps", type=int, default=3)
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--median", type=int, default=400)
     parser.add_argument("--longest", type=int, default=8192)
     parser.add_argument("--staleness", type=int, default=4)
-    parser.add_argument("--gpu-memory", type=float, default=0.82, help="the engine's share; the trainer needs the rest")
+    parser.add_argument("--gpu-memory", type=float, default=0.7, help="the engine's share; the trainer needs the rest")
     options = parser.parse_args()
     print(f"{options.size} on {DEVICE}, {os.cpu_count()} cores: {options.steps} steps of {options.batch} samples")
     with tempfile.TemporaryDirectory(prefix="async-rl-") as name:
+        os.environ[token_clock.LOG] = str(Path(name, "clock"))
         model = random_model(options.size)
         model.save_pretrained(Path(name, "model"))
         if "fleet" in options.cases:
             fleet_case(options, Path(name), model)
+        del model
+        torch.cuda.empty_cache()
         if "stock" in options.cases:
             asyncio.run(stock_case(options, Path(name)))
 
