@@ -116,6 +116,8 @@ def _read_sample(completion: Completion) -> Sample:
     if tokens.top_ids:
         ids = np.frombuffer(tokens.top_ids, INT32).reshape(len(tokens), -1)
         sample.top_logprobs = _alternatives(ids, np.frombuffer(tokens.top_logprobs, FLOAT32).reshape(ids.shape))
+    if tokens.masks:
+        sample.sampling_mask = tokens.sampling_mask()
     if completion.prompt_ids and completion.prompt_logprobs:
         ids, logprobs = _read_array(completion.prompt_ids), _read_array(completion.prompt_logprobs)
         sample.prompt_logprobs = [None, *logprobs[:, 0].tolist()]

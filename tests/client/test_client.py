@@ -13,6 +13,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -28,6 +29,8 @@ from rollfleet import (
     SampleError,
     UnavailableError,
 )
+from rollfleet.results import read_group
+from rollfleet.wire.samples import Completion, Finished, Tokens
 from rollfleet_runtime.gateway.backlog import Backlog
 from tests.support.simulated_engine import NOT_A_NUMBER, check_sample
 from tests.support.simulated_gateway import TOKEN, SimulatedGateway
@@ -205,6 +208,15 @@ def test_an_unread_sample_is_a_whole_dataclass(client, duplicate):
     (sample,) = client.generate([[7]], max_tokens=3).samples
     check_sample([7], same := duplicate(sample), 3)
     assert same == sample
+
+
+def test_a_sample_has_the_masks_that_its_engine_sent():
+    def read(masks):
+        tokens = Tokens(*[bytes(8)] * 3, masks=np.array(masks, "<i4").tobytes())
+        completion = msgspec.Raw(msgspec.msgpack.encode(Completion(tokens, "length")))
+        return read_group(Finished(0, None, [completion]), b"", None).samples[0].sampling_mask
+
+    assert (read([0, 5, -1, 0, -1]), read([])) == ([[0, 5], [0]], None)
 
 
 def test_the_url_and_token_come_from_the_environment_or_the_url(gateway, monkeypatch):

@@ -13,7 +13,7 @@ from openapi_spec_validator import validate
 from rollfleet import RollfleetError
 from rollfleet_runtime.gateway import __main__ as program
 from rollfleet_runtime.openapi.document import document
-from tests.openapi.schemas import DESCRIBED, mistakes
+from tests.openapi.schemas import DESCRIBED, DOCUMENT, mistakes
 from tests.support.simulated_cluster import SimulatedCluster
 from tests.support.simulated_gateway import TOKEN, SimulatedGateway
 
@@ -51,7 +51,7 @@ def test_a_route_with_no_description_is_named():
 
 
 async def test_only_routes_described_as_open_answer_without_the_token(http):
-    for path, methods in document(DESCRIBED)["paths"].items():
+    for path, methods in DOCUMENT["paths"].items():
         for method, operation in methods.items():
             refused = (await http.request(method, path, auth=None)).status_code == 401
             assert refused == (operation.get("security") != []), (method, path)
