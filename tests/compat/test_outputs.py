@@ -113,8 +113,7 @@ async def test_each_sample_gets_its_own_rows_of_a_step(width):
     samples = read_group(Finished(0, None, [done.completion for done in bench.heard]), b"", None).samples
     assert [sample.logprobs for sample in samples] == [[-1, -2, -4], [-5], [-3, -6]]
     assert [sample.top_logprobs for sample in samples] == [None, [{6: -6}], [{4: -4}, {7: -7}]]
-    tokens = msgspec.msgpack.decode(bench.heard[0].completion, type=Completion).tokens
-    assert tokens.sampling_mask() == [[1, 99], [2, 99], [4, 99]]
+    assert samples[0].sampling_mask == [[1, 99], [2, 99], [4, 99]]
 
 
 async def test_a_stream_that_changes_engines_has_each_token_and_its_mask_once():
