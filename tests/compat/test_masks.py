@@ -35,4 +35,5 @@ def test_each_logprob_is_normalised_over_its_mask_across_chunks(tmp_path):
         logits = reference_logits(build_model("dense"), PROMPT, choice["token_ids"])
         for row, token, mask in zip(logits, choice["logprobs"]["content"], choice["sampling_mask"], strict=True):
             assert token["token_id"] in mask and 5 <= len(mask) < 10
-            assert token["logprob"] == pytest.approx(row[token["token_id"]] - row[mask].logsumexp(0), abs=TOLERANCE)
+            expected = row[token["token_id"]] - row[mask].logsumexp(0)
+            assert token["logprob"] == pytest.approx(expected.item(), abs=TOLERANCE)

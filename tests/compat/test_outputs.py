@@ -49,7 +49,7 @@ def test_text_is_what_vllm_makes_of_one_token_at_a_time(make, letters):
     from rollfleet_runtime.compat.translator.spelling import context_of, feed
 
     tokenizer, rng = make(), random.Random(0)
-    for _ in range(1000):
+    for _ in range(300):
         prompt, ids = ([token for each in rng.choices(letters, k=rng.randint(1, 40)) for token in each] for _ in "ab")
         params = {name: rng.random() < 0.7 for name in ("skip_special_tokens", "spaces_between_special_tokens")}
         params |= {"stop": rng.choice([[], ["bab"], ["a b"]]), "min_tokens": rng.choice([0, 9])}

@@ -9,7 +9,7 @@ from rollfleet_runtime.engine.running import Running
 from rollfleet_runtime.link.messages import Progress, Stepped
 
 # A message costs ten times as much as a token in it, all the way to the client.
-STREAM_GAP_S = 0.05
+STREAM_GAP_S = 0.1
 
 
 class ProgressWriter:
