@@ -113,8 +113,6 @@ def _read_sample(completion: Completion) -> Sample:
     tokens = completion.tokens
     sample = Sample([], [], [], completion.finish_reason, completion.stop_reason, completion.text)
     sample._pack(tokens)
-    if tokens.masks:
-        sample.sampling_mask = tokens.sampling_mask()
     if tokens.top_ids:
         ids = np.frombuffer(tokens.top_ids, INT32).reshape(len(tokens), -1)
         sample.top_logprobs = _alternatives(ids, np.frombuffer(tokens.top_logprobs, FLOAT32).reshape(ids.shape))
