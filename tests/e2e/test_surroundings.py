@@ -74,8 +74,9 @@ def test_a_private_model_is_downloaded_once_and_weights_go_to_the_bucket(fleet, 
 
 def test_the_clients_token_cannot_change_the_engines(fleet):
     wanted = {"spec": {"model": private_hub.MODEL, "replicas": 0}}
-    with closing(Transport(fleet.url, fleet.token)) as transport, pytest.raises(AuthenticationError, match="operator"):
+    with closing(Transport(fleet.url, fleet.token)) as transport, pytest.raises(AuthenticationError):
         transport.run(transport.request("PUT", "/v1/fleet", json.dumps(wanted).encode()))
+    assert [engine.state for engine in fleet.engines()] == ["ready"]
 
 
 def test_the_plugin_serves_every_command_by_name(fleet, tmp_path):
@@ -124,15 +125,18 @@ def test_prometheus_scrapes_the_operator_ray_and_the_gateway(installation, fleet
     def values(query):
         return [found["value"][1] for found in ask("query", query=query)["result"]]
 
+    def alert_health():
+        groups = [group for group in ask("rules")["groups"] if installation.system.namespace in group["file"]]
+        return {rule["health"] for group in groups for rule in group["rules"]}
+
     ours = f'namespace="{fleet.kubectl.namespace}"'
     for query in (
         f'max(rollfleet_generated_tokens_total{{{ours}, fleet="{fleet.name}"}}) > bool 0',
-        f'max(up{{{ours}, rollfleet_dev_role="engine"}})',
+        f'min(up{{{ours}, rollfleet_dev_role=~"engine|head"}})',
         f'rollfleet_operator_fleet_condition{{fleet_{ours}, fleet="{fleet.name}", condition="Ready", status="True"}}',
     ):
         eventually(lambda query=query: values(query) == ["1"], 90, pause=2)
-    groups = [group for group in ask("rules")["groups"] if installation.system.namespace in group["file"]]
-    assert {rule["health"] for group in groups for rule in group["rules"]} == {"ok"}
+    assert eventually(lambda: alert_health() == {"ok"}, 90, pause=2)
 
 
 def test_an_autoscaler_follows_the_load_and_takes_over_after_a_spell_at_zero(installation, fleet, hub):

@@ -123,6 +123,7 @@ def test_prometheus_is_given_a_token_that_only_the_metrics_take():
     credentials = monitor["spec"]["podMetricsEndpoints"][0]["authorization"]["credentials"]
     variables = environment(fleet, "gateway")
     takers = [name for name, value in variables.items() if credentials["key"] in str(value)]
+    assert "RAY_AUTH_SKIP_METRICS" in environment(fleet).keys() - environment(fleet_of()).keys()
     assert takers == ["ROLLFLEET_METRICS_TOKEN"]
     assert variables["ROLLFLEET_OPERATOR_TOKEN"] == variables["RAY_AUTH_TOKEN"]
 

@@ -12,6 +12,7 @@ from rollfleet_operator import labels
 from rollfleet_operator.labels import ENGINE, HEAD, RECEIVER
 from rollfleet_operator.objects.configuration import RAY_BOOTSTRAP
 from rollfleet_operator.objects.fleet import Fleet, GroupSize, Object, gpu_resource, group_name
+from rollfleet_operator.objects.monitors import ray_metrics_access
 from rollfleet_operator.objects.pods import (
     HOME,
     NO_GPUS,
@@ -58,7 +59,7 @@ def _head_group(fleet: Fleet) -> Object:
     # Ray's job API is part of its dashboard.
     takes_jobs = "true" if fleet.spec.colocate else "false"
     layers = [
-        layer(HEAD, {"terminationGracePeriodSeconds": 5}, env=[NO_GPUS], **_PROBES),
+        layer(HEAD, {"terminationGracePeriodSeconds": 5}, env=[NO_GPUS, *ray_metrics_access(fleet)], **_PROBES),
         shared_memory(HEAD, "1Gi"),
         # Without this file a head asks three cloud metadata addresses, even with usage statistics off.
         mount(
@@ -107,7 +108,7 @@ def _node_labels(pool: PoolSpec, own_labels: dict[str, str]) -> list[Object]:
 
 def _engine_template(fleet: Fleet, pool: PoolSpec, gpus: int) -> Object:
     own_labels = {labels.POOL: pool.name, labels.REVISION: fleet.revision(pool)}
-    env = [*_node_labels(pool, own_labels), {"name": "ROLLFLEET_URL", "value": fleet.url}]
+    env = [*_node_labels(pool, own_labels), {"name": "ROLLFLEET_URL", "value": fleet.url}, *ray_metrics_access(fleet)]
     if pool is fleet.receiver:
         own_labels = own_labels | {labels.ROLE: RECEIVER}
     pod = {"terminationGracePeriodSeconds": _DRAIN_SECONDS, "readinessGates": [{"conditionType": labels.SERVING}]}
