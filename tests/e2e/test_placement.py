@@ -43,7 +43,7 @@ def test_another_gpu_resource_places_the_pod_and_reaches_ray(installation, other
         with suppress(CommandError):
             return fleet.kubectl("exec", *fleet.pods("head"), "--", "ray", "status")
 
-    assert eventually(lambda: "of 2.0 reserved in placement groups" in (rays_view() or ""), 120, pause=3)
+    assert eventually(lambda: "/2.0 GPU" in (rays_view() or ""), 120, pause=3)
 
 
 def test_an_engine_that_spans_pods_matches_and_is_replaced_whole(new_fleet):
