@@ -22,6 +22,7 @@ from tests.support.models import tiny_checkpoint
 
 SAMPLES = 8
 LONGEST = 32_768
+HOG = f"import os\nwhile os.getppid() == {os.getpid()}: pass"
 FAULTS = {
     "actor killed": (0, signal.SIGKILL),
     "core killed": (1, signal.SIGKILL),
@@ -68,7 +69,8 @@ def count_false_alarms(fleet, hogs, seconds, prompt_tokens):
     logged = len(fleet.logged())
     with ExitStack() as stack:
         for _ in range(hogs):
-            hog = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            # Linux shares the cores among sessions first, so hogs in one session would count as one.
+            hog = stack.enter_context(subprocess.Popen([sys.executable, "-c", HOG], start_new_session=True))
             stack.callback(hog.kill)
         client, started, slowest = stack.enter_context(fleet.client()), time.monotonic(), 0
         while time.monotonic() - started < seconds:
