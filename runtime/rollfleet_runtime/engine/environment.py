@@ -13,6 +13,8 @@ def prepare_environment(settings: EngineSettings, gpus: list[str], address: str)
         os.environ["HOME"] = home
     # Kubernetes sets this for a Service named vllm, and vLLM would take it for a port of its own.
     os.environ.pop("VLLM_PORT", None)
+    # Other trainers need this, and vLLM would then load any pickle in the image features that a client sends.
+    os.environ.pop("VLLM_ALLOW_INSECURE_SERIALIZATION", None)
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
     # Without an address, vLLM finds one by aiming a socket at a public DNS server.
     os.environ.setdefault("VLLM_HOST_IP", address)
