@@ -32,7 +32,7 @@ class _Loader(Composer, yaml.CSafeLoader):
         return int(number) if number.is_integer() else number
 
 
-class _Dumper(yaml.SafeDumper):
+class _Dumper(yaml.CSafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
