@@ -129,6 +129,7 @@ def test_prometheus_scrapes_the_operator_ray_and_the_gateway(installation, fleet
         groups = [group for group in ask("rules")["groups"] if installation.system.namespace in group["file"]]
         return {rule["health"] for group in groups for rule in group["rules"]}
 
+    fleet.check_sample()
     ours = f'namespace="{fleet.kubectl.namespace}"'
     for query in (
         f'max(rollfleet_generated_tokens_total{{{ours}, fleet="{fleet.name}"}}) > bool 0',
