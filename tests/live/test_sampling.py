@@ -5,6 +5,7 @@ import io
 import json
 import re
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -261,18 +262,31 @@ def test_the_dashboard_and_the_alerts_read_what_the_fleet_did(fleet, client, pol
     monitor.wait_for("count(count_over_time(up[1m]) > 5) == 2 and sum(rate(rollfleet_finished_samples_total[3s])) == 0")
     began = time.time()
     prompt, tokens = list(range(3, 403)), 'rollfleet_generated_tokens_total{engine="policy-0"}'
+    groups, enough = [], threading.Event()
+
+    def keep_busy():
+        while not enough.is_set():
+            groups.extend(client.generate([prompt], n=MAX_NUM_SEQS, max_tokens=300, ignore_eos=True))
+
     with ThreadPoolExecutor() as threads:
-        work = threads.submit(client.generate, [prompt], n=MAX_NUM_SEQS, max_tokens=300, ignore_eos=True)
-        engine = fleet.wait_until(lambda status: status.engines[0].kv_cache_usage).engines[0]
-        version = client.publish(policy)
-        stale = version - min(sample.versions[0] for sample in work.result().samples)
+        work = threads.submit(keep_busy)
+        try:
+            engine = fleet.wait_until(lambda status: status.engines[0].kv_cache_usage, timeout=60).engines[0]
+            version = client.publish(policy)
+        finally:
+            enough.set()
+    work.result()
+    samples = len(groups) * MAX_NUM_SEQS
+    crossed = sum(len({each for sample in group.samples for each in sample.versions}) - 1 for group in groups)
     operator_metrics.RECONCILE_SECONDS.observe(0.1)
     assert 0 < engine.kv_cache_usage < 1
-    monitor.wait_for(f"{rise(tokens)} == {MAX_NUM_SEQS * 300} and {rise('rollfleet_update_pause_seconds_count')} == 1")
-    assert monitor.values(rise("rollfleet_finished_samples_total")) == [MAX_NUM_SEQS]
-    assert monitor.values(rise("rollfleet_prompt_tokens_total")) == [MAX_NUM_SEQS * 400]
-    assert 0 < monitor.values(rise("rollfleet_cached_prompt_tokens_total"))[0] <= (MAX_NUM_SEQS - 1) * 400
-    assert monitor.values(rise("rollfleet_group_staleness_versions_sum")) == [stale]
+    monitor.wait_for(f"{rise(tokens)} == {samples * 300} and {rise('rollfleet_update_pause_seconds_count')} == 1")
+    assert monitor.values(rise("rollfleet_finished_samples_total")) == [samples]
+    assert monitor.values(rise("rollfleet_prompt_tokens_total")) == [samples * 400]
+    assert 0 < monitor.values(rise("rollfleet_cached_prompt_tokens_total"))[0] <= (samples - 1) * 400
+    # A group can also end between a version's record and the engine's switch to it.
+    assert monitor.values(rise("rollfleet_group_staleness_versions_sum")) in ([crossed], [1])
+    assert monitor.values(rise("rollfleet_group_staleness_versions_count")) == [len(groups)]
     assert monitor.values("rollfleet_version") == [version]
 
     for query in dashboard_queries().values():
