@@ -148,7 +148,7 @@ def test_queue_labels_go_to_the_ray_cluster_alone():
         ({"env": [{"name": "A", "value": "1"}]}, {"policy", "judge"}),
         ({"image": "other"}, {"everything", "gateway"}),
     ],
-    ids=str,
+    ids=lambda value: ",".join(sorted(value)),
 )
 def test_a_change_restarts_only_what_it_must(change, restarted):
     def digests(**spec):
