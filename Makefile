@@ -25,7 +25,7 @@ lint: env
 	$(BIN)/lint-imports
 
 test: env
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest
 
 demo: env
 	$(BIN)/python -m examples.demo $(if $(MODEL),--model "$(MODEL)") $(if $(STEPS),--steps "$(STEPS)")
