@@ -1,6 +1,7 @@
 """What a new user meets at the command line: the help, and the first mistakes."""
 
 import socket
+import subprocess
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 
 from rollfleet import cli, transport
 from rollfleet.cli import kubectl
+from tests.support.fleets import ROLLFLEET
 from tests.support.simulated_gateway import TOKEN, SimulatedGateway
 
 MANIFEST = Path(__file__).parents[2] / "examples/rollout.yaml"
@@ -57,6 +59,9 @@ def test_trouble_in_reaching_a_fleet_says_what_to_do(command, tmp_path, monkeypa
 def test_up_names_the_option_that_gets_round_a_busy_port_or_a_bad_folder(tmp_path):
     (tmp_path / "file").touch()
     with socket.create_server(("127.0.0.1", 0)) as busy:
-        command = ("up", MANIFEST, "--port", busy.getsockname()[1], "--state-dir")
-        assert "Address already in use. Pass another --port" in error_of(*command, tmp_path)
-        assert "Pass another --state-dir" in error_of(*command, tmp_path / "file/state")
+        # `up` takes over its process's logging, so it never runs in the tests' own.
+        command = [*ROLLFLEET, "up", MANIFEST, f"--port={busy.getsockname()[1]}", "--state-dir"]
+        for folder, advice in (".", "Address already in use. Pass another --port"), ("file/state", "another --state-dir"):
+            ended = subprocess.run([*command, tmp_path / folder], capture_output=True, text=True, timeout=60)
+            assert (ended.returncode, ended.stdout, ended.stderr[:7]) == (1, "", "error: ")
+            assert advice in ended.stderr
