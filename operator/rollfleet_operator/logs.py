@@ -2,12 +2,12 @@
 
 import logging
 
-from pythonjsonlogger.json import JsonFormatter
+from rollfleet.json_logs import JSON_LINES
 
 
 def log_as_json() -> None:
-    handler, renamed = logging.StreamHandler(), {"levelname": "level", "name": "logger"}
-    handler.setFormatter(JsonFormatter(["levelname", "name", "message"], rename_fields=renamed, timestamp="time"))
+    handler = logging.StreamHandler()
+    handler.setFormatter(JSON_LINES)
     logging.basicConfig(handlers=[handler])
     logging.getLogger("rollfleet_operator").setLevel(logging.INFO)
 

@@ -7,12 +7,11 @@ import sys
 from pythonjsonlogger.json import JsonFormatter
 
 from rollfleet.errors import InvalidRequestError
+from rollfleet.json_logs import JSON_LINES
 
 _FORMATTERS: dict[str, logging.Formatter] = {
     "text": logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"),
-    "json": JsonFormatter(
-        ["levelname", "name", "message"], rename_fields={"levelname": "level", "name": "logger"}, timestamp="time"
-    ),
+    "json": JSON_LINES,
 }
 
 

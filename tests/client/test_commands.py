@@ -61,7 +61,10 @@ def test_up_names_the_option_that_gets_round_a_busy_port_or_a_bad_folder(tmp_pat
     with socket.create_server(("127.0.0.1", 0)) as busy:
         # `up` takes over its process's logging, so it never runs in the tests' own.
         command = [*ROLLFLEET, "up", MANIFEST, f"--port={busy.getsockname()[1]}", "--state-dir"]
-        for folder, advice in (".", "Address already in use. Pass another --port"), ("file/state", "another --state-dir"):
+        for folder, advice in (
+            (".", "Address already in use. Pass another --port"),
+            ("file/state", "another --state-dir"),
+        ):
             ended = subprocess.run([*command, tmp_path / folder], capture_output=True, text=True, timeout=60)
             assert (ended.returncode, ended.stdout, ended.stderr[:7]) == (1, "", "error: ")
             assert advice in ended.stderr

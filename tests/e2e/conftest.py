@@ -8,7 +8,7 @@ import secrets
 import pytest
 
 from tests.e2e.deployment import installed
-from tests.e2e.fleets import LiveFleet
+from tests.e2e.fleets import LiveFleet, fleet_at_version_1
 
 
 @pytest.fixture(scope="package")
@@ -34,13 +34,8 @@ def new_fleet(installation):
 @pytest.fixture(scope="module")
 def trained(installation):
     """Two engines at version 1, shared by a module's tests."""
-    fleet = LiveFleet(installation, f"trained-{secrets.token_hex(2)}", replicas=2)
-    try:
-        fleet.wait_ready()
-        fleet.publish()
+    with fleet_at_version_1(installation, f"trained-{secrets.token_hex(2)}", replicas=2) as fleet:
         yield fleet
-    finally:
-        fleet.delete()
 
 
 @pytest.fixture

@@ -165,3 +165,14 @@ class LiveFleet:
         self.kubectl("delete", "rolloutcluster", self.name, "--ignore-not-found")
         eventually(lambda: all(name.endswith("-weights") for name in self.leftovers()), 100, pause=1)
         self.kubectl("delete", "pvc", f"{self.name}-weights", "--ignore-not-found")
+
+
+@contextmanager
+def fleet_at_version_1(installation, name, **spec):
+    fleet = LiveFleet(installation, name, **spec)
+    try:
+        fleet.wait_ready()
+        fleet.publish()
+        yield fleet
+    finally:
+        fleet.delete()

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from rollfleet import AuthenticationError
 from rollfleet.transport import Transport
 from tests.e2e import private_hub
-from tests.e2e.fleets import LiveFleet
+from tests.e2e.fleets import fleet_at_version_1
 from tests.operator.kubectl import eventually
 from tests.support.minio import BUCKET, minio_server
 
@@ -46,8 +46,7 @@ def store(installation, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fleet(installation, hub, store):
-    """One engine at version 1."""
-    fleet = LiveFleet(
+    with fleet_at_version_1(
         installation,
         "surrounded",
         model=private_hub.MODEL,
@@ -55,13 +54,8 @@ def fleet(installation, hub, store):
         hubTokenSecret={"name": "hub"},
         modelCache={"size": "1Gi"},
         weightStore=store,
-    )
-    try:
-        fleet.wait_ready()
-        fleet.publish()
+    ) as fleet:
         yield fleet
-    finally:
-        fleet.delete()
 
 
 def test_a_private_model_is_downloaded_once_and_weights_go_to_the_bucket(fleet, hub):

@@ -57,6 +57,15 @@ async def test_prometheus_may_only_scrape_and_only_the_operator_may_change_the_p
             assert (reply.status, fleet.pools["policy"].replicas) == (status, replicas)
 
 
+async def test_a_role_that_has_no_token_is_open_to_nobody(http):
+    assert (await http.get("/metrics", headers={"Authorization": "Bearer "})).status == 401
+    for proof in ("", TOKEN):
+        reply = await http.put(
+            "/v1/fleet", json={"spec": {"model": "simulated"}}, headers=BEARER | {OPERATOR_HEADER: proof}
+        )
+        assert (reply.status, "operator-token" in await reply.text()) == (401, True)
+
+
 async def test_the_token_may_be_a_basic_password(http):
     reply = await http.get(
         "/v1/status", headers={"Authorization": f"Basic {b64encode(b'any:' + TOKEN.encode()).decode()}"}
@@ -135,8 +144,10 @@ async def test_a_bad_message_closes_the_socket_with_its_cause(http):
     assert "Bad message" in replies[-1].failure.message
 
 
-async def test_the_wanted_state_scales_the_fleet_but_cannot_change_its_model(http, fleet):
-    reply = await http.put("/v1/fleet", json={"spec": {"model": "other"}}, headers=BEARER)
-    assert (reply.status, "model cannot change" in await reply.text()) == (400, True)
-    await http.put("/v1/fleet", json={"spec": {"model": "simulated", "replicas": 3}}, headers=BEARER)
+async def test_the_wanted_state_scales_the_fleet_but_cannot_change_its_model(fleet):
+    headers = BEARER | {OPERATOR_HEADER: "proof"}
+    async with TestClient(TestServer(build_app(fleet, TOKEN, roles=RoleTokens(operator="proof")))) as http:
+        reply = await http.put("/v1/fleet", json={"spec": {"model": "other"}}, headers=headers)
+        assert (reply.status, "model cannot change" in await reply.text()) == (400, True)
+        await http.put("/v1/fleet", json={"spec": {"model": "simulated", "replicas": 3}}, headers=headers)
     await until(lambda: len(fleet.serving()) == 3, timeout=10)

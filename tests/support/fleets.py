@@ -14,6 +14,7 @@ import psutil
 
 from rollfleet import Client, UnavailableError
 from rollfleet.transport import Transport
+from rollfleet.wire.status import OPERATOR_HEADER
 
 START_S = 400
 ROLLFLEET = [sys.executable, "-m", "rollfleet.cli"]
@@ -56,8 +57,16 @@ class RunningFleet:
 
     def want(self, spec):
         """Change the pools, as the operator would."""
+        proof = {OPERATOR_HEADER: (self.state_dir / "operator-token").read_text().strip()}
+
+        async def put():
+            async with transport.stream(
+                "PUT", "/v1/fleet", data=json.dumps({"spec": spec}, default=str), headers=proof
+            ):
+                pass
+
         with closing(Transport(self.url, self.token)) as transport:
-            transport.run(transport.request("PUT", "/v1/fleet", json.dumps({"spec": spec}, default=str).encode()))
+            transport.run(put())
 
     def command(self, *arguments, **options):
         """Runs `rollfleet` against this fleet."""

@@ -15,9 +15,9 @@ from rollfleet.errors import UnavailableError
 from rollfleet.manifest import POLICY
 from rollfleet.transport import DEFAULT_TIMEOUT_S
 from rollfleet_runtime.compat.engines import ask_all, running
-from rollfleet_runtime.compat.queries import Query, read_query
 from rollfleet_runtime.fleet.fleet import Fleet
 from rollfleet_runtime.gateway.bodies import json_reply
+from rollfleet_runtime.gateway.queries import Query, read_query
 
 _PAUSED = "the policy was paused by POST /pause, and waits for POST /resume"
 _POLL_S = 0.02

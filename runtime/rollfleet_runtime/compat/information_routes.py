@@ -9,10 +9,10 @@ from rollfleet.errors import UnavailableError
 from rollfleet.manifest import PoolSpec
 from rollfleet_runtime.compat.engines import ask_one
 from rollfleet_runtime.compat.names import MAX_ADAPTER_NAMES, Names
-from rollfleet_runtime.compat.queries import Query, read_query
 from rollfleet_runtime.compat.sampling_routes import SESSION_PATH
 from rollfleet_runtime.fleet.fleet import Fleet
 from rollfleet_runtime.gateway.bodies import json_reply
+from rollfleet_runtime.gateway.queries import Query, read_query
 
 
 class FormatQuery(Query):

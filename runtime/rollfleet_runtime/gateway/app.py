@@ -14,7 +14,7 @@ from rollfleet_runtime.fleet.fleet import Fleet
 from rollfleet_runtime.gateway.backlog import Backlog
 from rollfleet_runtime.gateway.bodies import json_reply, read_json
 from rollfleet_runtime.gateway.generate_route import generate
-from rollfleet_runtime.gateway.middleware import RoleTokens, errors_as_json, require_token
+from rollfleet_runtime.gateway.middleware import RoleTokens, errors_as_json, operator_only, require_token
 from rollfleet_runtime.gateway.monitoring_routes import monitoring_routes
 from rollfleet_runtime.gateway.sample_socket import SampleSockets
 from rollfleet_runtime.openapi.document import serve_document
@@ -27,10 +27,11 @@ def build_app(
     backlog: Backlog | None = None,
     roles: RoleTokens | None = None,
 ) -> web.Application:
-    backlog = backlog or Backlog()
+    backlog, roles = backlog or Backlog(), roles or RoleTokens()
     sockets = SampleSockets(fleet, backlog)
     control = _Control(fleet)
-    app = web.Application(middlewares=[errors_as_json, require_token(token, roles)], client_max_size=MAX_BODY_BYTES)
+    middlewares = [errors_as_json, require_token(token, {"/metrics": roles.metrics})]
+    app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
     app.on_shutdown.append(sockets.hang_up)
     app.add_routes(
         [
@@ -38,7 +39,7 @@ def build_app(
             web.get("/readyz", control.readiness),
             web.get("/openapi.json", serve_document),
             web.get("/v1/status", control.status),
-            web.put("/v1/fleet", control.want),
+            web.put("/v1/fleet", operator_only(roles.operator, control.want)),
             web.post("/v1/pods/{name}/drain", control.drain_pod),
             web.post("/v1/engines/{name}/drain", control.drain_engine),
             web.get(SAMPLES_PATH, sockets.serve),

@@ -2,6 +2,7 @@
 
 import hmac
 from base64 import b64decode
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -35,7 +36,7 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
 
 @dataclass(frozen=True, repr=False)
 class RoleTokens:
-    """On Kubernetes, the tokens of those who are not clients."""
+    """The tokens of those who are not clients. A role without one does not exist."""
 
     # Opens /metrics and nothing else.
     metrics: str | None = None
@@ -43,22 +44,34 @@ class RoleTokens:
     operator: str | None = None
 
 
-def require_token(token: str, roles: RoleTokens | None = None) -> Middleware:
-    expected, roles = token.encode(), roles or RoleTokens()
+def require_token(token: str, own_tokens: Mapping[str, str | None] | None = None) -> Middleware:
+    """`own_tokens` holds, by path, a second token that opens that path alone."""
+    own_tokens = own_tokens or {}
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         offered = _offered_token(request)
-        scraping = request.path == "/metrics" and roles.metrics and hmac.compare_digest(offered, roles.metrics.encode())
-        if not (request.path in OPEN_PATHS or scraping or hmac.compare_digest(offered, expected)):
-            raise AuthenticationError("The token is missing or wrong. Send it as a Bearer token or a Basic password.")
-        if request.path == "/v1/fleet" and roles.operator:
-            proof = request.headers.get(OPERATOR_HEADER, "").encode(errors="replace")
-            if not hmac.compare_digest(proof, roles.operator.encode()):
-                raise AuthenticationError("Only the operator may change this fleet's pools. Edit its RolloutCluster.")
+        if request.path in OPEN_PATHS or _is(offered, token) or _is(offered, own_tokens.get(request.path)):
+            return await handler(request)
+        raise AuthenticationError("The token is missing or wrong. Send it as a Bearer token or a Basic password.")
+
+    return check
+
+
+def operator_only(token: str | None, handler: Handler) -> Handler:
+    async def check(request: web.Request) -> web.StreamResponse:
+        if not _is(request.headers.get(OPERATOR_HEADER, "").encode(errors="replace"), token):
+            raise AuthenticationError(
+                "The clients' token cannot change the pools. On Kubernetes, edit the RolloutCluster. "
+                f"Under `rollfleet up`, send the state folder's operator-token in {OPERATOR_HEADER}."
+            )
         return await handler(request)
 
     return check
+
+
+def _is(offered: bytes, token: str | None) -> bool:
+    return hmac.compare_digest(offered, token.encode()) if token else False
 
 
 def _offered_token(request: web.Request) -> bytes:

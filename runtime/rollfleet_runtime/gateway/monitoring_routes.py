@@ -11,9 +11,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 
 from rollfleet.errors import InvalidRequestError, RollfleetError
 from rollfleet.wire.limits import MAX_PROFILE_SECONDS, MAX_PROFILE_STEPS, PROFILE_SECONDS, PROFILE_STEPS
-from rollfleet_runtime.compat.queries import Query, read_query
 from rollfleet_runtime.fleet.cluster import EngineLostError
 from rollfleet_runtime.fleet.fleet import Fleet
+from rollfleet_runtime.gateway.queries import Query, read_query
 from rollfleet_runtime.metrics.gauges import Gauges
 
 

@@ -44,6 +44,7 @@ def run_fleet(spec: RolloutClusterSpec, port: int, state_dir: Path, standby: boo
         wanted = Wanted(spec=spec.model_dump(mode="json", exclude_unset=True))
         _write_private(state_dir / "wanted.json", msgspec.json.encode(wanted).decode())
         _write_private(state_dir / "token", token)
+        _write_private(state_dir / "operator-token", operator_token := secrets.token_urlsafe(24))
         _write_private(state_dir / "url", url)
         say(f"export ROLLFLEET_URL={url}" + ("" if given_token else f" ROLLFLEET_TOKEN=$(cat {_quoted(state_dir)})"))
 
@@ -56,7 +57,7 @@ def run_fleet(spec: RolloutClusterSpec, port: int, state_dir: Path, standby: boo
         command = [sys.executable, "-m", "rollfleet_runtime.gateway", "--attached", f"--url={url}"]
         command += [f"--wanted={state_dir / 'wanted.json'}", f"--state-dir={state_dir}"]
         command += [f"--ray-address={ray.access['RAY_ADDRESS']}", f"--listen-fd={listener.fileno()}"]
-        environment = {**os.environ, **ray.access, "ROLLFLEET_TOKEN": token}
+        environment = {**os.environ, **ray.access, "ROLLFLEET_TOKEN": token, "ROLLFLEET_OPERATOR_TOKEN": operator_token}
         environment |= {} if standby else {"ROLLFLEET_STANDBY": "0"}
         # If this process is killed, the gateway keeps Ray and the state folder until it has stopped its engines.
         return _supervise(command, environment, [listener.fileno(), ray.leash, lock.fileno()], stop)

@@ -47,7 +47,7 @@ _FLEET = {
     "GET /metrics": Operation("Metrics, in Prometheus's text format.", reply=_TEXT),
     "GET /v1/status": Operation("The version, the engines and the pools.", reply=FleetStatus),
     "PUT /v1/fleet": Operation(
-        f"Change the pools. On Kubernetes only the operator may, with its token in {OPERATOR_HEADER}.",
+        f"Change the pools. It also needs the operator's token, in {OPERATOR_HEADER}.",
         body=Wanted,
         reply=FleetStatus,
     ),

@@ -6,8 +6,8 @@ from typing import Literal
 from aiohttp import web
 
 from rollfleet.errors import InvalidRequestError
-from rollfleet_runtime.compat.queries import Query, read_query
 from rollfleet_runtime.gateway.bodies import json_reply
+from rollfleet_runtime.gateway.queries import Query, read_query
 from rollfleet_runtime.sleep.pools import TAGS, Sleep
 
 
