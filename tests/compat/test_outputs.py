@@ -1,6 +1,7 @@
 """From the steps of vLLM's core to the outputs that its handlers read, with no engine."""
 
 import asyncio
+import json
 import random
 from types import SimpleNamespace
 
@@ -36,13 +37,16 @@ def request_of(prompt_ids, **params):
     return SimpleNamespace(request_id="", sampling_params=params, prompt_token_ids=prompt_ids, prompt_embeds=None)
 
 
-@pytest.mark.parametrize(
+each_tokenizer = pytest.mark.parametrize(
     ("make", "letters"),
     [
         (byte_tokenizer, [[token] for token in range(512)] + [[1], [2], [260]] * 30),
         (piece_tokenizer, [[1], [2], [3], [4], [5], [6], [7], [8, 9], [10, 11, 12]]),
     ],
 )
+
+
+@each_tokenizer
 def test_text_is_what_vllm_makes_of_one_token_at_a_time(make, letters):
     from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
@@ -65,6 +69,46 @@ def test_text_is_what_vllm_makes_of_one_token_at_a_time(make, letters):
         feed(ours, tokenizer, ids[:cut], False)
         feed(ours, tokenizer, ids[cut:count], on_stop_token)
         assert ours.output_text == theirs.output_text, (prompt, ids, params)
+
+
+@each_tokenizer
+@pytest.mark.parametrize("spelled", [True, False])
+@pytest.mark.parametrize("top", [0, 3])
+def test_logprobs_in_columns_are_what_vllm_writes_token_by_token(make, letters, spelled, top):
+    from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
+
+    from rollfleet_runtime.compat.translator.choice import Choice, LogprobStyle
+    from rollfleet_runtime.compat.translator.columns import accept_columns
+
+    tokenizer, rng = make(), random.Random(0)
+    vocabulary = sorted({token for each in letters for token in each})
+    accept_columns(serving := OpenAIServingCompletion.__new__(OpenAIServingCompletion))
+
+    def tokens_of(ids):
+        rows = [rng.sample(vocabulary, top) for _ in ids]
+        odds = {token: rng.choice([-rng.random(), -rng.random(), -np.inf]) for token in vocabulary}
+        own, others = [odds[token] for token in ids], [[odds[token] for token in row] for row in rows]
+        columns = ((ids, "<i4"), (own, "<f4"), ([0] * len(ids), "<i4"), (rows, "<i4"), (others, "<f4"))
+        return Tokens(*(np.array(*column).tobytes() for column in columns))
+
+    def written(steps, in_columns):
+        choice = Choice(0, request_of([3], logprobs=top), tokenizer, LogprobStyle(spelled, in_columns))
+        asked = {"num_output_top_logprobs": top, "tokenizer": tokenizer, "return_as_token_id": not spelled}
+        for output in map(choice.go_on, steps):
+            given = {"token_ids": output.token_ids, "top_logprobs": output.logprobs, "initial_text_offset": 7}
+            reply = json.loads(serving._create_completion_logprobs(**given, **asked).model_dump_json())
+            if not in_columns and spelled:
+                # Where tokens share a name, vLLM 0.32 keeps the last logprob, and 0.36 the highest.
+                for entry, found in zip(reply["top_logprobs"], output.logprobs, strict=True):
+                    for each in found.values():
+                        entry[each.decoded_token] = max(entry[each.decoded_token], each.logprob)
+            yield reply
+
+    for _ in range(50):
+        ids = [token for each in rng.choices(letters, k=rng.randint(1, 30)) for token in each]
+        cut = rng.randrange(len(ids))
+        steps = [tokens_of(ids[:cut]), tokens_of(ids[cut:])]
+        assert list(written(steps, in_columns=True)) == list(written(steps, in_columns=False))
 
 
 class Bench:
@@ -117,7 +161,7 @@ async def test_each_sample_gets_its_own_rows_of_a_step(width):
 
 
 async def test_a_stream_that_changes_engines_has_each_token_and_its_mask_once():
-    from rollfleet_runtime.compat.translator.choice import Choice
+    from rollfleet_runtime.compat.translator.choice import Choice, LogprobStyle
 
     first = Bench(running(0, 7, streams=True))
     for token in (1, 2, 3):
@@ -132,7 +176,7 @@ async def test_a_stream_that_changes_engines_has_each_token_and_its_mask_once():
     await asyncio.sleep(2 * STREAM_GAP_S)
     *steps, done = first.heard + second.heard
     assert isinstance(done, Done)
-    choice = Choice(0, request_of([0]), None, False)
+    choice = Choice(0, request_of([0]), None, LogprobStyle())
     outputs = [choice.go_on(step.tokens) for step in steps]
     outputs.append(choice.end(msgspec.msgpack.decode(done.completion, type=Completion), False))
     assert [output.token_ids for output in outputs] == [[1], [2, 3], [4, 5], [6, 7]]

@@ -1,6 +1,7 @@
 """One sample's tokens as vLLM's `CompletionOutput`s, made by its own detokenizer and logprobs processor."""
 
 from array import array
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -12,18 +13,31 @@ from vllm.v1.engine.logprobs import LogprobsProcessor
 from vllm.v1.outputs import LogprobsLists
 
 from rollfleet.wire.samples import Array, Completion, Tokens
+from rollfleet_runtime.compat.translator.columns import ColumnWriter
 from rollfleet_runtime.compat.translator.spelling import feed, speller
 
 
+@dataclass
+class LogprobStyle:
+    """What a reply needs of its logprobs."""
+
+    spelled: bool = True
+    """Tokens are named by their text."""
+    in_columns: bool = False
+
+
 class Choice:
-    def __init__(self, index: int, request: Any, tokenizer: Any, spell: bool) -> None:
+    def __init__(self, index: int, request: Any, tokenizer: Any, style: LogprobStyle) -> None:
         self._index = index
         self._tokenizer = tokenizer
         self._top = request.sampling_params.logprobs
         self._detokenizer = IncrementalDetokenizer.from_new_request(tokenizer, request)
         self._logprobs = LogprobsProcessor.from_new_request(
-            speller(tokenizer) if tokenizer is not None and spell else None, request
+            speller(tokenizer) if tokenizer is not None and style.spelled else None, request
         )
+        # With no tokenizer to spell tokens, vLLM's own code says so.
+        in_columns = style.in_columns and (tokenizer is not None or not style.spelled)
+        self._columns = ColumnWriter(self._logprobs) if in_columns else None
         self._given = 0
 
     def go_on(self, tokens: Tokens) -> Any:
@@ -43,16 +57,19 @@ class Choice:
     def _output(self, tokens: Tokens, start: int, finished: bool, on_stop_token: bool) -> Any:
         ids = array("i", tokens.ids)[start:].tolist()
         feed(self._detokenizer, self._tokenizer, ids, on_stop_token)
-        logprobs = self._logprobs.logprobs
-        if logprobs is not None:
-            self._logprobs._update_sample_logprobs(self._rows(tokens, start))
-            logprobs = logprobs[self._given :] if self._given else logprobs
+        logprobs = None if self._top is None else self._new_logprobs(self._rows(tokens, start))
         self._given += len(ids)
         text = self._detokenizer.get_next_output_text(finished, True)
         output = CompletionOutput(self._index, text, ids, None, logprobs)
         if tokens.masks and (masks := tokens.sampling_mask()):
             output.sampling_mask = SamplingMask(masks[start:])
         return output
+
+    def _new_logprobs(self, rows: Any) -> Any:
+        if self._columns:
+            return self._columns.write(rows.logprob_token_ids, rows.logprobs)
+        self._logprobs._update_sample_logprobs(rows)
+        return self._logprobs.logprobs[self._given :] if self._given else self._logprobs.logprobs
 
     def _rows(self, tokens: Tokens, start: int) -> Any:
         """For each token: its id and logprob, then those of the likeliest. Its rank is not known, which is 0."""

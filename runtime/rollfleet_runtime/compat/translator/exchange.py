@@ -9,6 +9,7 @@ from rollfleet.errors import InvalidRequestError, TooLargeError
 from rollfleet.wire.samples import Ask, Chat
 from rollfleet.wire.sampling import Sampling
 from rollfleet_runtime.compat.messages import Ended, FromChild, Step, Translate, Wanted
+from rollfleet_runtime.compat.translator.choice import LogprobStyle
 from rollfleet_runtime.compat.translator.outputs import Outputs
 from rollfleet_runtime.compat.translator.spelling import speller
 from rollfleet_runtime.compat.translator.splicing import splice
@@ -24,8 +25,7 @@ class Exchange:
         self.media: Chat | None = None
         """The chat, if it has images: engines process those themselves."""
         self.features: Features | None = None
-        self.spells_tokens = True
-        """Whether the reply's logprobs name tokens by their text."""
+        self.logprob_style = LogprobStyle()
         self._outputs: list[Outputs] = []
         self._samples = 0
 
@@ -43,7 +43,7 @@ class Exchange:
             ids = splice(speller(tokenizer), [array("i", history).tolist() for history in self.order.histories], ids)
         packed = array("i", ids).tobytes()
         ask = Ask(len(self._outputs), self.media or packed, sampling, session and session[:256])
-        self._outputs.append(Outputs(tokenizer, params, ids, prompt.get("prompt"), self.spells_tokens))
+        self._outputs.append(Outputs(tokenizer, params, ids, prompt.get("prompt"), self.logprob_style))
         self.send(Wanted(self.order.number, ask, packed, self.features))
         return self._outputs[-1].read()
 

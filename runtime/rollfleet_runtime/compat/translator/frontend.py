@@ -58,9 +58,12 @@ class Frontend:
         request = read_request(order.route, shape, body)
         if shape is ChatCompletionRequest:
             self._prepare_chat(exchange, request)
-        exchange.spells_tokens = not body.get("return_tokens_as_token_ids")
+        style = exchange.logprob_style
+        style.spelled = not getattr(request, "return_tokens_as_token_ids", False)
+        # An echo joins them to the prompt's, which vLLM writes.
+        style.in_columns = order.route == "completions" and not request.echo
         if order.route == "generate":
-            exchange.spells_tokens = request.output_mode != "tokens"
+            style.spelled = request.output_mode != "tokens"
             if request.features:
                 exchange.features = read_features(request.features, len(request.token_ids), order.model.source)
         return await handler(request, SimpleNamespace(headers=order.headers, state=SimpleNamespace()))

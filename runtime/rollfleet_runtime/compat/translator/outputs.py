@@ -14,14 +14,16 @@ from vllm.v1.outputs import LogprobsTensors
 
 from rollfleet.wire.samples import Completion, Tokens
 from rollfleet_runtime.compat.messages import Ended, Step
-from rollfleet_runtime.compat.translator.choice import Choice, unpack
+from rollfleet_runtime.compat.translator.choice import Choice, LogprobStyle, unpack
 from rollfleet_runtime.compat.translator.spelling import context_of, speller
 
 _COMPLETION = msgspec.msgpack.Decoder(Completion)
 
 
 class Outputs:
-    def __init__(self, tokenizer: Any, params: Any, prompt_ids: list[int], text: str | None, spell: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, params: Any, prompt_ids: list[int], text: str | None, style: LogprobStyle
+    ) -> None:
         self._tokenizer = tokenizer if params.detokenize else None
         context = [] if self._tokenizer is None else context_of(prompt_ids, tokenizer, params.skip_special_tokens)
         self._request = SimpleNamespace(
@@ -30,7 +32,7 @@ class Outputs:
         self._prompt_ids = prompt_ids
         self._params = params
         self._text = text
-        self._spell = spell
+        self._style = style
         # A prompt's logprobs come with a sample's end, and a stream must begin with them.
         self._streams = params.output_kind == RequestOutputKind.DELTA and params.prompt_logprobs is None
         self._news = asyncio.Event()
@@ -58,7 +60,7 @@ class Outputs:
             finished = not self._running
             outputs, scored = [], None
             for sample in sorted(steps.keys() | ends.keys()):
-                choice = choices.pop(sample, None) or Choice(sample, self._request, self._tokenizer, self._spell)
+                choice = choices.pop(sample, None) or Choice(sample, self._request, self._tokenizer, self._style)
                 if end := ends.get(sample):
                     completion = _COMPLETION.decode(end.completion)
                     outputs.append(choice.end(completion, end.aborted))

@@ -17,6 +17,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from rollfleet.wire.limits import MAX_SAMPLES_PER_GROUP
 from rollfleet_runtime.compat.messages import Model
+from rollfleet_runtime.compat.translator.columns import accept_columns
 from rollfleet_runtime.compat.translator.exchange import current
 from rollfleet_runtime.compat.translator.features import sealed
 from rollfleet_runtime.compat.translator.fields import sampling_of
@@ -77,6 +78,7 @@ async def build_handlers(model: Model) -> Any:
     # The gateway has already matched the request's model to a pool.
     state.openai_serving_models.is_base_model = lambda _: True
     state.openai_serving_models.model_name = lambda _=None: current.get().order.name
+    accept_columns(state.openai_serving_completion)
     extract = state.serving_render._extract_mm_features
     state.serving_render._extract_mm_features = lambda prompt, **how: sealed(
         extract(prompt, **how), prompt, model.source

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import TokenizersBackend
 from vllm.v1.engine.detokenizer import FastIncrementalDetokenizer
 
-_UNFINISHED = "\ufffd"
+UNFINISHED = "\ufffd"
 _CONTEXT_TOKENS = 16
 
 
@@ -54,4 +54,4 @@ def feed(detokenizer: Any, tokenizer: Any, ids: list[int], on_stop_token: bool) 
 
 def _is_whole(tokenizer: Speller, skip_special_tokens: bool, ids: list[int]) -> bool:
     text = tokenizer.decode(ids, skip_special_tokens)
-    return bool(text) and not text.endswith(_UNFINISHED)
+    return bool(text) and not text.endswith(UNFINISHED)
