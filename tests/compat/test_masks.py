@@ -2,7 +2,6 @@
 
 import httpx
 import pytest
-import torch
 
 from benchmarks.models import ENGINE_ARGS
 from tests.compat.samples import PROMPT, TOLERANCE, refusal
@@ -11,7 +10,7 @@ from tests.support.fleets import running_fleet
 from tests.support.models import tiny_checkpoint
 from tests.support.reference import reference_logits
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 
 def test_each_logprob_is_normalised_over_its_mask_across_chunks(tmp_path):

@@ -15,6 +15,7 @@ from examples.demo.tiny_model import save_tiny_model
 from tests.support.fleets import running_fleet
 
 ON_GPU = torch.cuda.is_available()
+pytestmark = [pytest.mark.gpu] if ON_GPU else []
 STEPS, PROMPTS = (65, 16) if ON_GPU else (3, 2)
 
 

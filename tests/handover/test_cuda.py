@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from rollfleet.weights.sources import open_source
 from tests.handover.receivers import handing_over
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 
 def train_and_hand_over(folder):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 from benchmarks.models import ENGINE_ARGS
 from rollfleet_runtime.engine.broadcasts import require_nccl
@@ -17,7 +16,7 @@ from tests.nccl.trainers import TRAINERS
 from tests.support.fleets import running_fleet
 from tests.support.models import tiny_checkpoint
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "WARN", "HF_HUB_OFFLINE": "1"}
 # For each version. The first also waits for imports in the trainer, the receiver and the translator.

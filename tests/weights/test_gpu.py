@@ -8,7 +8,7 @@ from tests.support.architectures import build_model, perturb, save_checkpoint
 from tests.support.fleets import running_fleet
 from tests.weights.checks import assert_matches, greedy, spec_for
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 SMALL = ENGINE_ARGS | {"kv_cache_memory_bytes": 1 << 28, "gpu_memory_utilization": 0.02, "max_num_seqs": 8}
 
@@ -37,6 +37,15 @@ def test_updates_larger_than_the_staging_budget_match(tmp_path):
         assert fleet.status().engines[0].update_path == "patch"
         for seed, (fraction, snapshot) in enumerate([(1, "auto"), (0.01, "auto"), (0.2, "host"), (0.2, "device")]):
             assert_matches(client, model, client.publish(perturb(model, seed, fraction, 0.1), snapshot=snapshot))
+
+
+def test_published_experts_match(tmp_path):
+    model = build_model("moe").cuda()
+    spec = spec_for(save_checkpoint("moe", tmp_path / "model"), SMALL, device="gpu")
+    with running_fleet(tmp_path, spec) as fleet, fleet.client() as client:
+        assert_matches(client, model, client.publish(perturb(model, seed=1)))
+        model.model.layers[0].mlp.experts.down_proj.data[1] *= -30
+        assert_matches(client, model, client.publish(model))
 
 
 def test_the_snapshot_moves_to_the_host_when_the_gpu_lacks_room(bare, monkeypatch):

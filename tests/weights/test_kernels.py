@@ -16,7 +16,8 @@ from rollfleet.weights.regions import Edit, Region, bounded, from_numpy, to_nump
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 GPU = INTERPRETED or torch.cuda.is_available()
 seeded = settings(derandomize=True, deadline=None, max_examples=8 if INTERPRETED else 60, database=None)
-on_each_device = pytest.mark.parametrize("kind", ["cpu", "cuda"] if GPU else ["cpu"])
+CUDA = pytest.param("cuda", marks=() if INTERPRETED else pytest.mark.gpu)
+on_each_device = pytest.mark.parametrize("kind", ["cpu", CUDA] if GPU else ["cpu"])
 
 
 def backend(kind):

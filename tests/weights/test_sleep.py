@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-import torch
 
 from benchmarks.models import ENGINE_ARGS, random_checkpoint, random_model
 from rollfleet import InvalidRequestError, UnavailableError, WeightsError
@@ -14,8 +13,6 @@ from tests.support.architectures import build_model, perturb, save_checkpoint
 from tests.support.fleets import running_fleet
 from tests.support.reference import worst_error
 from tests.weights.checks import PROMPTS, TOLERANCE, adapted, assert_matches, greedy, spec_for
-
-GPU = torch.cuda.is_available()
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +94,7 @@ def test_mistakes_are_named(sleeper, fleet):
                 call()
 
 
-@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@pytest.mark.gpu
 def test_on_a_gpu_sleep_frees_the_memory_and_a_wake_gives_the_same_logprobs(tmp_path):
     from vllm.third_party import pynvml
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
-from rollfleet import InvalidRequestError, StoreError, WeightsError
+from rollfleet import InvalidRequestError, RollfleetError, StoreError, WeightsError
 from rollfleet.cli import app
 from rollfleet.weights import api
 from rollfleet_runtime.weights import history
@@ -120,6 +120,13 @@ def test_a_damaged_store_is_never_served_and_a_publish_mends_it(checkpoint, tmp_
             fleet.add_engine()
         assert publish(weights(2)) == 2
         assert fleet.add_engine().holds(weights(2))
+
+
+def test_a_file_that_the_store_has_lost_is_named(bare, tmp_path):
+    bare.trainer()(weights(1))
+    next(tmp_path.glob("weights/uploads/*/0-0")).unlink()
+    with pytest.raises(RollfleetError, match="the weight store has no file 0-0 in upload"):
+        bare.add_engine()
 
 
 def listing(folder):

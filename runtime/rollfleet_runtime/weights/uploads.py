@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
-from rollfleet.errors import StoreError, UnavailableError, WeightsError
+from rollfleet.errors import NotFoundError, StoreError, UnavailableError, WeightsError
 from rollfleet.weights.codec import reuse_freed_buffers
 from rollfleet_runtime.weights.history import History
 from rollfleet_runtime.weights.records import MANIFEST
@@ -73,6 +73,8 @@ class Uploads:
     async def get(self, upload: str, name: str) -> bytes | Path:
         """Every rank reads the same blocks. The page cache serves a local store, and our own cache any other."""
         if path := self._store.block_path(upload, name):
+            if not path.exists():
+                raise NotFoundError(f"the weight store has no file {name} in upload {upload}")
             return path
         if (upload, name) in self._cache:
             return self._cache[upload, name]

@@ -22,7 +22,6 @@ from rollfleet_runtime.engine.weights.messages import (
     Outcome,
     Setup,
     Shard,
-    Use,
 )
 from rollfleet_runtime.weights.proof import prove, tensor_digests
 from rollfleet_runtime.weights.records import MANIFEST, Manifest
@@ -91,7 +90,7 @@ class EngineWeights:
         async with self._writing:
             if self._staging is None or self._staging[0] != upload or _failed(self._staging[1]):
                 self._drop_staging()
-                self._staging = (upload, asyncio.create_task(self._load([upload], "stage")))
+                self._staging = (upload, asyncio.create_task(self._stage(upload)))
             task = self._staging[1]
         await asyncio.wait([task])
         if task.cancelled():
@@ -119,14 +118,16 @@ class EngineWeights:
         """Writes uploads straight in, and proves where they lead. Only while no samples run."""
         async with self._write():
             self._drop_staging()
-            await self._swap((await self._load(uploads, "replay")).digests, version)
+            encoded = await asyncio.gather(*map(self._manifest, uploads))
+            last = self._proved(encoded[-1], await self._load("replay_uploads", uploads, encoded))
+            await self._swap(last.digests, version)
 
     async def check_adapter(self, upload: str) -> str | None:
         """What `stage` would say of an adapter. It needs no weights, so it works while they sleep."""
         async with self._writing:
             self._drop_staging()
             try:
-                await self._load([upload], "check adapter")
+                await self._load("try_adapter", await self._manifest(upload))
             except WeightsError as refusal:
                 return str(refusal)
             finally:
@@ -175,17 +176,23 @@ class EngineWeights:
         self._shards = [shard for rank in ranks for shard in rank.shards]
         self._note(rank.digests for rank in ranks)
 
-    async def _load(self, uploads: list[str], use: Use) -> Manifest:
-        """Gives the last upload's manifest."""
-        access = (self._setup.url, self._setup.token)
-        encoded = await asyncio.gather(*(asyncio.to_thread(fetch, *access, upload, MANIFEST) for upload in uploads))
-        outcomes = await self._in_background("load_uploads", *access, uploads, encoded, use)
-        manifest = msgspec.json.decode(encoded[-1], type=Manifest)
-        if use != "check adapter":
-            prove(self._setup.catalog, self._by_shard(outcome.digests for outcome in outcomes), manifest.digests)
+    async def _stage(self, upload: str) -> Manifest:
+        encoded = await self._manifest(upload)
+        return self._proved(encoded, await self._load("stage_upload", upload, encoded))
+
+    async def _manifest(self, upload: str) -> bytes:
+        return await asyncio.to_thread(fetch, self._setup.url, self._setup.token, upload, MANIFEST)
+
+    async def _load(self, method: str, *args: Any) -> list[Outcome]:
+        outcomes = await self._in_background(method, self._setup.url, self._setup.token, *args)
         # A rank of a pipeline has only some of the layers.
         if unmatched := set.intersection(*(set(outcome.unmatched_modules) for outcome in outcomes)):
             raise WeightsError(f"the adapter's {min(unmatched)} matches no module that vLLM can adapt")
+        return outcomes
+
+    def _proved(self, encoded: bytes, outcomes: list[Outcome]) -> Manifest:
+        manifest = msgspec.json.decode(encoded, type=Manifest)
+        prove(self._setup.catalog, self._by_shard(outcome.digests for outcome in outcomes), manifest.digests)
         return manifest
 
     async def _swap(self, digests: list[int] | None, version: int) -> None:

@@ -1,7 +1,5 @@
 """What an engine's actor and its ranks tell each other. vLLM carries these as msgpack bytes."""
 
-from typing import Literal
-
 import msgspec
 
 from rollfleet.wire.weights import Catalog
@@ -11,7 +9,6 @@ ADAPTER_ID = 1
 ADAPTER_NAME = "policy"
 
 Shard = tuple[int, ...]
-Use = Literal["stage", "replay", "check adapter"]
 
 
 class Loaded(msgspec.Struct):

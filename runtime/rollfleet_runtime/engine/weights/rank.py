@@ -23,13 +23,14 @@ from rollfleet_runtime.engine.weights.checkpoint import catalog_of
 from rollfleet_runtime.engine.weights.fetching import fetch
 from rollfleet_runtime.engine.weights.geometry import NotPatchableError, regions_of
 from rollfleet_runtime.engine.weights.loading import traced_loading
-from rollfleet_runtime.engine.weights.messages import Fit, Held, Loaded, Outcome, Setup, Use
+from rollfleet_runtime.engine.weights.messages import Fit, Held, Loaded, Outcome, Setup
 from rollfleet_runtime.weights.host_copy import HostCopy
 from rollfleet_runtime.weights.records import Manifest
 from rollfleet_runtime.weights.replica import Replica, Staged
 from rollfleet_runtime.weights.staging_area import StagingArea
 
 _CPU = torch.device("cpu")
+_MANIFEST = msgspec.json.Decoder(Manifest)
 
 
 @dataclass
@@ -115,32 +116,39 @@ class RankWeights:
         reloaded = _fingerprints(model)
         return next((name for name in fresh if reloaded.get(name) != fresh[name]), None)
 
-    def load_uploads(self, url: str, token: str, uploads: list[str], encoded: list[bytes], use: Use) -> None:
-        """Only a replay takes more than one."""
+    def stage_upload(self, url: str, token: str, upload: str, encoded: bytes) -> None:
         self.discard_weights()
-        cancelled, upcoming = self._cancelled, self._next
+        cancelled, upcoming, read = self._cancelled, self._next, partial(fetch, url, token)
 
-        def load() -> Outcome:
-            for upload, text in zip(uploads, encoded, strict=True):
-                manifest, fetch_block = msgspec.json.decode(text, type=Manifest), partial(fetch, url, token, upload)
+        def stage() -> Outcome:
+            manifest = _MANIFEST.decode(encoded)
+            upcoming.changes_weights = bool(manifest.blocks)
+            if self._replica:
+                upcoming.staged = self._replica.stage(manifest.blocks, partial(read, upload), cancelled)
+            digests = upcoming.staged.digests if upcoming.staged else []
+            return Outcome(digests, self._load_adapter(manifest, read, upcoming))
+
+        self._begin(stage)
+
+    def replay_uploads(self, url: str, token: str, uploads: list[str], encoded: list[bytes]) -> None:
+        self.discard_weights()
+        upcoming, read = self._next, partial(fetch, url, token)
+
+        def replay() -> Outcome:
+            for upload, manifest in zip(uploads, map(_MANIFEST.decode, encoded), strict=True):
                 upcoming.changes_weights |= bool(manifest.blocks)
-                if self._replica and use == "replay":
-                    self._replica.replay(manifest.blocks, fetch_block)
-                elif self._replica and use == "stage":
-                    upcoming.staged = self._replica.stage(manifest.blocks, fetch_block, cancelled)
-            outcome = Outcome()
-            if upcoming.staged:
-                outcome.digests = upcoming.staged.digests
-            elif self._replica and use == "replay":
-                outcome.digests = self._replica.measure()
-            if manifest.adapter:
-                if self._slot is None:
-                    raise WeightsError("this version has an adapter, but the manifest has no `lora`")
-                upcoming.adapter = self._slot.load(manifest.adapter, partial(fetch, url, token))
-                outcome.unmatched_modules = self._slot.unmatched(upcoming.adapter)
-            return outcome
+                if self._replica:
+                    self._replica.replay(manifest.blocks, partial(read, upload))
+            digests = self._replica.measure() if self._replica else []
+            return Outcome(digests, self._load_adapter(manifest, read, upcoming))
 
-        self._begin(load)
+        self._begin(replay)
+
+    def try_adapter(self, url: str, token: str, encoded: bytes) -> None:
+        self.discard_weights()
+        self._begin(
+            lambda: Outcome([], self._load_adapter(_MANIFEST.decode(encoded), partial(fetch, url, token), _Next()))
+        )
 
     def write_host_copy(self) -> None:
         def write() -> Outcome:
@@ -192,6 +200,15 @@ class RankWeights:
         if self._area:
             self._area.resize(self.staging_bytes())
         return msgspec.msgpack.encode(self._replica.measure() if self._replica else [])
+
+    def _load_adapter(self, manifest: Manifest, read: Callable[[str, str], bytes], upcoming: _Next) -> list[str]:
+        """Gives those of its modules that match none of this rank's."""
+        if not manifest.adapter:
+            return []
+        if self._slot is None:
+            raise WeightsError("this version has an adapter, but the manifest has no `lora`")
+        upcoming.adapter = self._slot.load(manifest.adapter, read)
+        return self._slot.unmatched(upcoming.adapter)
 
     def _reload(self, tensors: Mapping[str, torch.Tensor]) -> None:
         tied = self._catalog.tied
