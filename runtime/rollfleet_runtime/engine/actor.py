@@ -16,6 +16,7 @@ from rollfleet_runtime.engine.causes import root_cause
 from rollfleet_runtime.engine.environment import prepare_environment
 from rollfleet_runtime.engine.processes import ProcessGroup, kill_group, lead_group, watch_for_stopped
 from rollfleet_runtime.engine.releases import warn_if_untested
+from rollfleet_runtime.imports import lasting_imports
 from rollfleet_runtime.link.settings import EngineInfo, EngineSettings, Rendezvous
 from rollfleet_runtime.logs import configure_engine_logging
 from rollfleet_runtime.sleep.engine import Sleeper
@@ -40,7 +41,7 @@ class EngineActor:
         prepare_environment(settings, gpus, self._address)
         configure_engine_logging()
         self._group = lead_group()
-        forking.start_server(settings.device)
+        forking.start_server()
         self._settings: EngineSettings | None = None
         self._warming: asyncio.Task[None] | None = None
         self._starting: asyncio.Task[EngineInfo | None] | None = None
@@ -112,5 +113,6 @@ class EngineActor:
 
 
 def _import_everything() -> None:
-    importlib.import_module("rollfleet_runtime.engine.engine")
+    with lasting_imports():
+        importlib.import_module("rollfleet_runtime.engine.engine")
     forking.use_server()

@@ -13,14 +13,9 @@ from multiprocessing import forkserver
 from multiprocessing.context import BaseContext, ForkServerContext, ForkServerProcess, SpawnContext, SpawnProcess
 
 from rollfleet_runtime.engine.causes import record_errors
-from rollfleet_runtime.link.settings import Device
 from rollfleet_runtime.logs import configure_engine_logging
 
-_LOGGING = "rollfleet_runtime.engine.early_logging"
 _CORE_CALLS = "rollfleet_runtime.engine.core_calls"
-_PRELOADED = [_LOGGING, "ray", "vllm.v1.engine.async_llm", _CORE_CALLS, "vllm.v1.executor.multiproc_executor", __name__]
-# A GPU worker's imports may initialise CUDA, which does not survive a fork.
-_PRELOADED_ON_CPU = ["vllm.v1.worker.cpu_worker", "vllm.v1.worker.cpu_model_runner"]
 
 
 class ForkedProcess(ForkServerProcess):
@@ -52,9 +47,9 @@ class _Spawning(SpawnContext):
     Process = _SpawnedProcess
 
 
-def start_server(device: Device) -> None:
+def start_server() -> None:
     """Returns at once, while the server imports."""
-    multiprocessing.set_forkserver_preload(_PRELOADED + (_PRELOADED_ON_CPU if device == "cpu" else []))
+    multiprocessing.set_forkserver_preload(["rollfleet_runtime.engine.preload"])
     forkserver.ensure_running()
 
 

@@ -9,15 +9,16 @@ import uvloop
 
 from rollfleet_runtime.compat.children import connect_to_gateway
 from rollfleet_runtime.compat.messages import Cancel, ToTranslator, Translate
+from rollfleet_runtime.imports import lasting_imports
 
 
 async def serve() -> None:
     # vLLM warns about the devices that it lacks as it is imported, so logging is set up first.
     logging.basicConfig(format="%(asctime)s %(levelname)s translator: %(message)s", datefmt="%H:%M:%S", level="ERROR")
-    from rollfleet_runtime.compat.translator.exchange import Exchange
-    from rollfleet_runtime.compat.translator.frontend import Frontends
+    with lasting_imports():
+        from rollfleet_runtime.compat.translator.exchange import Exchange
+        from rollfleet_runtime.compat.translator.frontend import Frontends
 
-    gc.freeze()
     gc.set_threshold(50_000, 20, 100)
     gateway = await connect_to_gateway(ToTranslator)
     frontends = Frontends()
