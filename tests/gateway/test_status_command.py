@@ -29,7 +29,8 @@ def test_a_terminal_gets_a_table_that_is_redrawn_until_ctrl_c(gateway):
         return shown
 
     screen, terminal = pty.openpty()
-    command = [*ROLLFLEET, "status", "--watch", "--url", gateway.url, "--token", TOKEN]
+    # A shell's background jobs, and all that they start, ignore SIGINT.
+    command = ["env", "--default-signal=INT", *ROLLFLEET, "status", "--watch", "--url", gateway.url, "--token", TOKEN]
     with subprocess.Popen(command, stdout=terminal, env=os.environ | {"TERM": "xterm", "COLUMNS": "80"}) as watch:
         os.close(terminal)
         assert b"Version 0, ready" in read_until(b"policy-1")
