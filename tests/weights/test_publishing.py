@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch
 from rollfleet import WeightsError
 from rollfleet.weights import api, pieces, progress, scan, upload
 from rollfleet.weights.publisher import Publisher
+from rollfleet.weights.scan import WINDOW_BYTES
 from rollfleet_runtime.weights import followers
 from tests.support.architectures import build_model, perturb
 from tests.weights.bare import TOKEN, BareEngine
@@ -186,3 +188,18 @@ def test_a_long_upload_shows_progress(bare, monkeypatch, capsys):
     monkeypatch.setattr(pieces, "MAX_WHOLE_BLOCK_BYTES", 30_000)
     bare.trainer()(weights(1))
     assert "Publishing weights: " in capsys.readouterr().err
+
+
+def test_a_snapshot_on_the_host_is_rewritten_in_the_memory_of_the_last(bare, monkeypatch):
+    monkeypatch.setitem(WINDOW_BYTES, "cpu", 1 << 14)
+    publisher, tensors = Publisher(bare.transport()), weights(1)
+    with closing(publisher):
+        publisher.publish(tensors).result()
+        for version in (2, 3):
+            # Held, so that malloc cannot give their addresses out again.
+            before = list(publisher._snapshot.windows.values())
+            for tensor in tensors.values():
+                tensor.view(-1)[version::50] += 1
+            assert_serves(bare, tensors, publisher.publish(tensors).result())
+            fresh = {each.data_ptr() for each in publisher._snapshot.windows.values()} - {w.data_ptr() for w in before}
+            assert len(fresh) <= 2 < len(before)

@@ -51,6 +51,7 @@ class Scan:
         self._keepers: dict[torch.device, Callable[[torch.Tensor], torch.Tensor]] = {}
         self._sums: list[tuple[Layout, torch.Tensor]] = []
         self._compared: set[Layout] = set()
+        self._spare: torch.Tensor | None = None
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
         if name in self._seen:
@@ -76,6 +77,7 @@ class Scan:
         for key in list(self._open):
             self._close(key)
         self._last.windows.clear()
+        self._spare = None
         for device in self._keepers:
             if device.type == "cuda":
                 torch.cuda.current_stream(device).synchronize()
@@ -115,7 +117,7 @@ class Scan:
         while start < len(values):
             if key not in self._open:
                 size = -(-min(WINDOW_BYTES[device.type], self._share + 1) // dtype.itemsize)
-                self._open[key] = _Window(torch.empty(size, dtype=WORD_TYPES[dtype.itemsize], device=device))
+                self._open[key] = _Window(self._buffer(size, WORD_TYPES[dtype.itemsize], device))
             window = self._open[key]
             count = min(len(values) - start, len(window.words) - window.filled)
             window.words[window.filled : window.filled + count].view(dtype).copy_(values[start : start + count])
@@ -124,6 +126,12 @@ class Scan:
             start += count
             if window.filled == len(window.words):
                 self._close(key)
+
+    def _buffer(self, size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        spare, self._spare = self._spare, None
+        if spare is not None and (len(spare), spare.dtype, spare.device) == (size, dtype, device):
+            return spare
+        return torch.empty(size, dtype=dtype, device=device)
 
     def _close(self, key: tuple[torch.device, int]) -> None:
         window = self._open.pop(key)
@@ -142,6 +150,9 @@ class Scan:
             self._last.digests[s.tensor] == digests[s.tensor] for s in spans
         ):
             self._compare(spans, words, old.to(words.device, non_blocking=True))
+        # Once freed, malloc would carve small objects from it, and the heap could grow by a second snapshot.
+        if not words.is_cuda and self._placement != "disk":
+            self._spare = old
 
     def _compare(self, spans: Layout, new: torch.Tensor, old: torch.Tensor) -> None:
         changes = kernels_for(new.device).changes(new, old, int(len(new) * _MOST_CHANGED))
