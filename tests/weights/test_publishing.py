@@ -13,7 +13,6 @@ import torch
 from rollfleet import WeightsError
 from rollfleet.weights import api, pieces, progress, scan, upload
 from rollfleet.weights.publisher import Publisher
-from rollfleet.weights.scan import WINDOW_BYTES
 from rollfleet_runtime.weights import followers
 from tests.support.architectures import build_model, perturb
 from tests.weights.bare import TOKEN, BareEngine
@@ -191,7 +190,7 @@ def test_a_long_upload_shows_progress(bare, monkeypatch, capsys):
 
 
 def test_a_snapshot_on_the_host_is_rewritten_in_the_memory_of_the_last(bare, monkeypatch):
-    monkeypatch.setitem(WINDOW_BYTES, "cpu", 1 << 14)
+    monkeypatch.setitem(scan.WINDOW_BYTES, "cpu", 1 << 14)
     publisher, tensors = Publisher(bare.transport()), weights(1)
     with closing(publisher):
         publisher.publish(tensors).result()

@@ -1,7 +1,6 @@
 """The translator program. It serves the gateway that started it, and ends with that."""
 
 import asyncio
-import gc
 import logging
 import os
 
@@ -9,6 +8,7 @@ import uvloop
 
 from rollfleet_runtime.compat.children import connect_to_gateway
 from rollfleet_runtime.compat.messages import Cancel, ToTranslator, Translate
+from rollfleet_runtime.gateway import tune_garbage_collector
 from rollfleet_runtime.imports import lasting_imports
 
 
@@ -19,7 +19,7 @@ async def serve() -> None:
         from rollfleet_runtime.compat.translator.exchange import Exchange
         from rollfleet_runtime.compat.translator.frontend import Frontends
 
-    gc.set_threshold(50_000, 20, 100)
+    tune_garbage_collector()
     gateway = await connect_to_gateway(ToTranslator)
     frontends = Frontends()
     exchanges: dict[int, tuple[Exchange, asyncio.Task[None]]] = {}
