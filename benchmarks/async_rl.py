@@ -36,7 +36,8 @@ PROMPT_TOKENS = 128
 def engine_args(options):
     sizes = {"max_model_len": options.longest + PROMPT_TOKENS, "max_num_seqs": 2 * options.batch}
     memory = CPU_MEMORY or {"gpu_memory_utilization": options.gpu_memory}
-    return ENGINE_ARGS | sizes | memory | {"logprobs_mode": "processed_logprobs"}
+    attention = {"attention_backend": options.attention} if DEVICE == "cuda" else {}
+    return ENGINE_ARGS | sizes | memory | attention | {"logprobs_mode": "processed_logprobs"}
 
 
 def workload(options, steps):
@@ -59,7 +60,7 @@ def fleet_case(options, folder, model):
         client.generate([[1] * PROMPT_TOKENS] * options.batch, max_tokens=4)
         for _ in range(2):
             change(model.parameters(), 0.01)
-            version = client.publish(model)
+            version = client.publish(model, snapshot="device")
         prompts = (Prompt(ids, sampling={"max_tokens": length}) for ids, length in workload(options, options.steps))
         tokens, stalest, started = 0, 0, time.monotonic()
         with client.stream(prompts, max_staleness=options.staleness, ignore_eos=True) as stream:
@@ -67,7 +68,7 @@ def fleet_case(options, folder, model):
                 tokens += sum(len(sample.token_ids) for sample in groups.samples)
                 stalest = max(stalest, version - min(group.oldest_version for group in groups))
                 change(model.parameters(), 0.01)
-                version = client.publish(model)
+                version = client.publish(model, snapshot="device")
         report("fleet", tokens, started, f"staleness at most {stalest}, {stream.resampled} groups sampled again")
 
 
@@ -152,6 +153,7 @@ def main():
     parser.add_argument("--longest", type=int, default=8192)
     parser.add_argument("--staleness", type=int, default=4)
     parser.add_argument("--gpu-memory", type=float, default=0.7, help="the engine's share; the trainer needs the rest")
+    parser.add_argument("--attention", default="FLASH_ATTN", help="vLLM's attention back end, on a GPU")
     options = parser.parse_args()
     print(f"{options.size} on {DEVICE}, {os.cpu_count()} cores: {options.steps} steps of {options.batch} samples")
     with tempfile.TemporaryDirectory(prefix="async-rl-") as name:

@@ -18,6 +18,14 @@ def test_an_engines_output_becomes_records_that_name_it(caplog):
     ]
 
 
+def test_vllms_false_alarms_are_left_out(caplog):
+    alarms = ["Linear: Failed to load weights", "Triton kernel JIT compilation during inference: _edit_other."]
+    false = ["RotaryEmbedding: Failed to load weights", "Triton kernel JIT compilation during inference: _edit."]
+    lines = [json.dumps({"levelname": "WARNING", "name": "vllm.any", "message": each}) for each in false + alarms]
+    relay({"actor_name": "policy-0", "is_err": True, "lines": lines})
+    assert caplog.messages == [f"policy-0: {each}" for each in alarms]
+
+
 def test_an_unknown_log_format_is_refused(monkeypatch):
     monkeypatch.setenv("ROLLFLEET_LOG_FORMAT", "xml")
     with pytest.raises(InvalidRequestError, match="text or json"):

@@ -18,6 +18,7 @@ def now():
 async def test_failed_starts_back_off_and_say_why():
     cluster = SimulatedCluster()
     async with simulated_fleet(spec_of(engineArgs={"bad": 1}), cluster) as fleet:
+        fleet.weights.loaded = False
         await asyncio.sleep(300)
         status = fleet.status()
     assert [round(later - earlier) for earlier, later in pairwise(cluster.starts)][:8] == [0, 1, 3, 7, 15, 31, 60, 60]

@@ -28,6 +28,7 @@ def test_a_quantised_engine_reloads_and_matches_a_fresh_start(tmp_path):
 
 
 def test_updates_larger_than_the_staging_budget_match(tmp_path):
+    """vLLM sizes the cache here, which it cannot do while another process frees memory on the GPU."""
     model = build_model("tied").cuda()
     arguments = {name: value for name, value in SMALL.items() if name != "kv_cache_memory_bytes"}
     spec = spec_for(
@@ -36,7 +37,7 @@ def test_updates_larger_than_the_staging_budget_match(tmp_path):
     with running_fleet(tmp_path, spec) as fleet, fleet.client() as client:
         assert fleet.status().engines[0].update_path == "patch"
         for seed, (fraction, snapshot) in enumerate([(1, "auto"), (0.01, "auto"), (0.2, "host"), (0.2, "device")]):
-            assert_matches(client, model, client.publish(perturb(model, seed, fraction, 0.1), snapshot=snapshot))
+            assert_matches(client, model, client.publish(perturb(model, seed, fraction), snapshot=snapshot))
 
 
 def test_published_experts_match(tmp_path):

@@ -23,6 +23,7 @@ def prepare_environment(settings: EngineSettings, gpus: list[str], address: str)
     os.environ.setdefault("PYTHONWARNINGS", "ignore::FutureWarning,ignore:resource_tracker")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("TQDM_DISABLE", "1")
     # The profiler's library prints each start and stop at a level above its errors.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     if settings.hosts == 1 or address.startswith("127."):

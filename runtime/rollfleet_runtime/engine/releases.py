@@ -7,7 +7,7 @@ from rollfleet_runtime.link.settings import Device
 
 log = logging.getLogger(__name__)
 
-TESTED: dict[Device, tuple[str, ...]] = {"cpu": ("0.32",), "gpu": ("0.36",)}
+TESTED: dict[Device, tuple[str, ...]] = {"cpu": ("0.32",), "gpu": ("0.32", "0.36")}
 
 
 def warn_if_untested(device: Device) -> None:

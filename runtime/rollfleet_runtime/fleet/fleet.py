@@ -94,11 +94,11 @@ class Fleet:
 
     def problem(self, pool: str = POLICY) -> str | None:
         """Why `pool` cannot sample now."""
+        if not (self._router(pool).lanes or self.serving(pool)):
+            return f"pool {pool} has no ready engine: {self._shortfall(pool) or 'it is scaled to zero'}"
         if pool == POLICY and not self.weights.loaded:
             return "the engines hold dummy weights until a first publish"
-        if self._router(pool).lanes or self.serving(pool):
-            return None
-        return f"pool {pool} has no ready engine: {self._shortfall(pool) or 'it is scaled to zero'}"
+        return None
 
     def tick(self, pool: str) -> Tick:
         engines = self.serving(pool)

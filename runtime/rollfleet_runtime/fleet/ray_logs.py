@@ -1,6 +1,7 @@
 """What engines print, which Ray sends to the gateway, as records in the gateway's log that name their engine."""
 
 import logging
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -8,6 +9,13 @@ from typing import Any
 import msgspec
 from ray._private import worker
 from ray._private.ray_logging import global_worker_stdstream_dispatcher as dispatcher
+
+# vLLM's warnings about what we do on purpose. Our kernels are compiled before serving, and a rotary table is no weight.
+_FALSE_ALARMS = re.compile(
+    r"Using custom scheduler class rollfleet_runtime\."
+    r"|Triton kernel JIT compilation during inference: _(digest|edit)\."
+    r"|\w*RotaryEmbedding: Failed to load weights"
+)
 
 
 class _Record(msgspec.Struct):
@@ -34,6 +42,8 @@ def relay(batch: dict[str, Any]) -> None:
         return
     engine = batch.get("actor_name")
     for record in _records(batch["lines"], "WARNING" if batch["is_err"] else "INFO"):
+        if record.name.startswith("vllm.") and _FALSE_ALARMS.match(record.message):
+            continue
         level = logging.getLevelNamesMapping().get(record.levelname, logging.WARNING)
         text = "\n".join(filter(None, [record.message, record.exc_info]))
         fields = {"name": record.name, "levelno": level, "levelname": record.levelname}
