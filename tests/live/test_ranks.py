@@ -51,7 +51,7 @@ def test_a_profile_has_each_ranks_steps_and_costs_no_sample(fleet, tmp_path):
     for rank in range(2):
         events = json.loads(gzip.decompress((tmp_path / f"policy-0-rank{rank}.pt.trace.json.gz").read_bytes()))
         names = [event.get("name", "") for event in events["traceEvents"]]
-        assert sum(name.startswith("execute_") and "generation" in name for name in names) == 3
+        assert sum(name.startswith("step: ") for name in names) == 3
         assert "aten::linear" in names
     assert fleet.status().engines[0].restarts == 0
 

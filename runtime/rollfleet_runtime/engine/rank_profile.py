@@ -6,9 +6,11 @@ Neither function raises. One rank's error would leave the other ranks' answers u
 import gzip
 import logging
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm.config import ProfilerConfig
 from vllm.profiler.wrapper import TorchProfilerWrapper
 
@@ -30,8 +32,13 @@ class _Profiler(TorchProfilerWrapper):  # type: ignore[misc]
         super().__init__(config, f"rank{worker.rank}", worker.local_rank, activities, self._keep)
         # vLLM's summary tables take longer than the trace, and go to the log.
         self.dump_cpu_time_total = self.dump_device_time_total = False
-        self.replaced = worker.profiler
         self.trace = b""
+
+    def __call__(self, step: Any) -> AbstractContextManager[Any]:
+        """Stands in for the worker's `annotate_profile`, which fails in an engine that started with no profiler."""
+        self.step()
+        name = f"step: {len(step.num_scheduled_tokens)} samples, {step.total_num_scheduled_tokens} tokens"
+        return torch.profiler.record_function(name)
 
     def _keep(self, profile: Any) -> None:
         with tempfile.TemporaryDirectory(prefix="rollfleet-profile-") as folder:
@@ -40,19 +47,18 @@ class _Profiler(TorchProfilerWrapper):  # type: ignore[misc]
 
 
 def start_profile(wrapper: Any, steps: int) -> None:
-    worker = wrapper.worker
     try:
-        worker.profiler = _Profiler(worker, steps)
-        worker.profiler.start()
+        profiler = _Profiler(wrapper.worker, steps)
+        profiler.start()
+        wrapper.worker.annotate_profile = profiler
     except Exception:
         log.exception("The profiler did not start")
 
 
 def stop_profile(wrapper: Any) -> bytes:
     """The trace, or nothing if no step was recorded."""
-    worker = wrapper.worker
-    if not isinstance(profiler := worker.profiler, _Profiler):
+    profiler: _Profiler | None = vars(wrapper.worker).pop("annotate_profile", None)
+    if profiler is None:
         return b""
-    worker.profiler = profiler.replaced
     profiler.stop()
     return profiler.trace
