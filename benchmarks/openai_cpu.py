@@ -67,12 +67,14 @@ async def chat(http, server, rng, tokens, n, **fields):
 async def converse(http, server, rng, tokens, n):
     """One agent, whose turns add up to as many tokens as a group's. Only a fleet has sessions to record it in."""
     base, messages, replies = f"{server.url}/v1", [], []
+    # A random model would put special tokens inside its replies, and they are left out of the text.
+    turn = {"max_tokens": n * tokens // 96, "skip_special_tokens": False}
     if server.token:
         async with http.post(f"{base}/sessions") as opened:
             base = (await opened.json())["base_url"]
     for _ in range(TURNS):
         messages.append({"role": "user", "content": words(rng)})
-        replies.append(await post(http, f"{base}/chat/completions", messages=messages, max_tokens=n * tokens // 96))
+        replies.append(await post(http, f"{base}/chat/completions", messages=messages, **turn))
         messages.append({"role": "assistant", "content": replies[-1]["choices"][0]["message"]["content"]})
     return replies
 

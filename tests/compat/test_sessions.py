@@ -10,7 +10,7 @@ from rollfleet.errors import NotFoundError, TooLargeError, UnavailableError
 from rollfleet.wire.samples import Tokens
 from rollfleet_runtime.compat import sessions as module
 from rollfleet_runtime.compat.sessions import Sessions
-from rollfleet_runtime.compat.translator.splicing import splice
+from rollfleet_runtime.compat.translator.splicing import Splicer
 from tests.support.models import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
@@ -21,6 +21,10 @@ class Clock:
 
     def __call__(self):
         return self.now
+
+
+def splicer(*histories):
+    return Splicer([array("i", history).tobytes() for history in histories])
 
 
 def say(session, prompt, reply, version=0):
@@ -74,14 +78,15 @@ def test_full_memory_refuses_new_work_and_drops_nothing(monkeypatch):
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(st.integers(0, 511), min_size=1, max_size=12), st.text(max_size=8))
+@given(st.lists(st.integers(0, 511), min_size=1, max_size=40), st.text(max_size=8))
 def test_any_sampled_tokens_survive_being_sent_back_as_text(history, more):
     text = TOKENIZER.decode(history) + "</s>" + more
-    spliced = splice(TOKENIZER, [history[:1], history], TOKENIZER.encode(text))
-    assert spliced[: len(history)] == history
-    assert TOKENIZER.decode(spliced) == text
+    both = splicer(history[:1], history)
+    for spliced in (both.from_text(TOKENIZER, text), splicer(history).from_tokens(TOKENIZER, TOKENIZER.encode(text))):
+        assert spliced[: len(history)] == history
+        assert TOKENIZER.decode(spliced) == text
 
 
 def test_other_text_is_left_as_it_was_rendered():
     rendered = TOKENIZER.encode("ac and more")
-    assert splice(TOKENIZER, [TOKENIZER.convert_tokens_to_ids(["ab"])], rendered) == rendered
+    assert splicer(TOKENIZER.convert_tokens_to_ids(["ab"])).from_tokens(TOKENIZER, rendered) == rendered

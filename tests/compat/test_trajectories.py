@@ -68,6 +68,23 @@ def test_an_edited_history_starts_a_segment_and_a_judge_leaves_none(agent, clien
     assert batch.attention_mask.sum(1).tolist() == [len(each.mask) for each in client.trajectory(session).segments]
 
 
+@pytest.mark.parametrize("options", [{"add_special_tokens": True}, {"truncate_prompt_tokens": 400}])
+def test_a_turn_that_is_tokenised_whole_still_extends_its_segment(agent, client, session, options):
+    first = agent.chat.completions.create(model="m", messages=HELLO, max_tokens=4, extra_body=PAIRS | options)
+    messages = [*HELLO, first.choices[0].message, *HELLO]
+    agent.chat.completions.create(model="m", messages=messages, max_tokens=3, extra_body=PAIRS | options)
+    assert client.trajectory(session).to_tensors().mask.sum(1).tolist() == [7]
+
+
+@pytest.mark.parametrize("length", [5000, 1_000_000])
+def test_a_turn_that_outgrows_the_model_is_refused(agent, client, session, length):
+    first = agent.chat.completions.create(model="m", messages=HELLO, max_tokens=4, extra_body=PAIRS)
+    messages = [*HELLO, first.choices[0].message, {"role": "user", "content": "x" * length}]
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        agent.chat.completions.create(model="m", messages=messages, max_tokens=3)
+    assert client.trajectory(session).to_tensors().mask.sum(1).tolist() == [4]
+
+
 def test_a_closed_session_fails_loudly(agent, client, session):
     with pytest.raises(openai.BadRequestError, match="n must be 1"):
         agent.chat.completions.create(model="m", messages=HELLO, n=2)

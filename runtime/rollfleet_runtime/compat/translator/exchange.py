@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import AsyncGenerator, Callable
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 from rollfleet.errors import InvalidRequestError, TooLargeError
@@ -11,8 +12,7 @@ from rollfleet.wire.sampling import Sampling
 from rollfleet_runtime.compat.messages import Ended, FromChild, Step, Translate, Wanted
 from rollfleet_runtime.compat.translator.choice import LogprobStyle
 from rollfleet_runtime.compat.translator.outputs import Outputs
-from rollfleet_runtime.compat.translator.spelling import speller
-from rollfleet_runtime.compat.translator.splicing import splice
+from rollfleet_runtime.compat.translator.splicing import Splicer
 from rollfleet_runtime.link.messages import Features
 
 MAX_SAMPLES_PER_REQUEST = 65_536
@@ -29,6 +29,10 @@ class Exchange:
         self._outputs: list[Outputs] = []
         self._samples = 0
 
+    @cached_property
+    def splicer(self) -> Splicer | None:
+        return Splicer(self.order.histories) if self.order.histories and self.media is None else None
+
     def sample(
         self, prompt: dict[str, Any], params: Any, sampling: Sampling, tokenizer: Any, session: str | None
     ) -> AsyncGenerator[Any, None]:
@@ -39,8 +43,8 @@ class Exchange:
         ids = prompt["prompt_token_ids"]
         if self.order.histories is not None and sampling.n > 1:
             raise InvalidRequestError("A session follows one conversation, so n must be 1. Open one for each sample.")
-        if self.order.histories and self.media is None:
-            ids = splice(speller(tokenizer), [array("i", history).tolist() for history in self.order.histories], ids)
+        if self.splicer:
+            ids = self.splicer.from_tokens(tokenizer, ids)
         packed = array("i", ids).tobytes()
         ask = Ask(len(self._outputs), self.media or packed, sampling, session and session[:256])
         self._outputs.append(Outputs(tokenizer, params, ids, prompt.get("prompt"), self.logprob_style))

@@ -21,6 +21,7 @@ from rollfleet_runtime.compat.translator.columns import accept_columns
 from rollfleet_runtime.compat.translator.exchange import current
 from rollfleet_runtime.compat.translator.features import sealed
 from rollfleet_runtime.compat.translator.fields import sampling_of
+from rollfleet_runtime.compat.translator.splicing import splice_before_tokenizing
 
 # No sampling default comes from the model's files.
 _FIXED_ARGUMENTS: dict[str, Any] = {"generation_config": "vllm", "override_generation_config": {}}
@@ -78,6 +79,7 @@ async def build_handlers(model: Model) -> Any:
     # The gateway has already matched the request's model to a pool.
     state.openai_serving_models.is_base_model = lambda _: True
     state.openai_serving_models.model_name = lambda _=None: current.get().order.name
+    splice_before_tokenizing(engine.renderer, lambda: current.get().splicer)
     accept_columns(state.openai_serving_completion)
     extract = state.serving_render._extract_mm_features
     state.serving_render._extract_mm_features = lambda prompt, **how: sealed(
