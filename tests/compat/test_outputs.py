@@ -66,8 +66,8 @@ def test_text_is_what_vllm_makes_of_one_token_at_a_time(make, letters):
         context = context_of(prompt, tokenizer, params["skip_special_tokens"])
         ours = IncrementalDetokenizer.from_new_request(tokenizer, request_of(context, **params))
         cut = rng.randrange(count)
-        feed(ours, tokenizer, ids[:cut], False)
-        feed(ours, tokenizer, ids[cut:count], on_stop_token)
+        feed(ours, tokenizer, context, ids[:cut], False)
+        feed(ours, tokenizer, context, ids[cut:count], on_stop_token)
         assert ours.output_text == theirs.output_text, (prompt, ids, params)
 
 

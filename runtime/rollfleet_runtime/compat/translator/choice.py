@@ -30,6 +30,7 @@ class Choice:
     def __init__(self, index: int, request: Any, tokenizer: Any, style: LogprobStyle) -> None:
         self._index = index
         self._tokenizer = tokenizer
+        self._prompt_ids = request.prompt_token_ids
         self._top = request.sampling_params.logprobs
         self._detokenizer = IncrementalDetokenizer.from_new_request(tokenizer, request)
         self._logprobs = LogprobsProcessor.from_new_request(
@@ -56,7 +57,7 @@ class Choice:
 
     def _output(self, tokens: Tokens, start: int, finished: bool, on_stop_token: bool) -> Any:
         ids = array("i", tokens.ids)[start:].tolist()
-        feed(self._detokenizer, self._tokenizer, ids, on_stop_token)
+        feed(self._detokenizer, self._tokenizer, self._prompt_ids, ids, on_stop_token)
         logprobs = None if self._top is None else self._new_logprobs(self._rows(tokens, start))
         self._given += len(ids)
         text = self._detokenizer.get_next_output_text(finished, True)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from tokenizers.decoders import DecodeStream
 from transformers import TokenizersBackend
 from vllm.v1.engine.detokenizer import FastIncrementalDetokenizer
 
@@ -40,16 +41,28 @@ def context_of(prompt_ids: list[int], tokenizer: Any, skip_special_tokens: bool)
     return tail if _is_whole(speller(tokenizer), skip_special_tokens, tail) else prompt_ids
 
 
-def feed(detokenizer: Any, tokenizer: Any, ids: list[int], on_stop_token: bool) -> None:
+def feed(detokenizer: Any, tokenizer: Any, prompt_ids: list[int], ids: list[int], on_stop_token: bool) -> None:
     """As `detokenizer.update`, which takes a token at a time. Only the last can be a stop: engines end there."""
     if isinstance(detokenizer, FastIncrementalDetokenizer) and detokenizer.spaces_between_special_tokens:
         is_whole = partial(_is_whole, speller(tokenizer), detokenizer.skip_special_tokens)
         # A run that ended inside a character would be held back, all of it.
         if end := next((end for end in range(len(ids) - 1, 2, -1) if is_whole(ids[end - 1 : end])), 0):
             run, ids = ids[:end], ids[end:]
+            text = None if detokenizer.token_ids else _skip_first_run(detokenizer, prompt_ids, run)
+            detokenizer.output_text += text or detokenizer.decode_next(run)
             detokenizer.token_ids.extend(run)
-            detokenizer.output_text += detokenizer.decode_next(run)
     detokenizer.update(ids, on_stop_token)
+
+
+def _skip_first_run(detokenizer: Any, prompt_ids: list[int], run: list[int]) -> str | None:
+    """Gives its text, and restarts the detokenizer's stream at its end. That stream would decode it three times."""
+    spell = partial(detokenizer.tokenizer.decode, skip_special_tokens=detokenizer.skip_special_tokens)
+    before, text = spell(prompt_ids), spell(prompt_ids + run)
+    added: str = text[len(before) :]
+    if not (added and text.startswith(before)) or UNFINISHED in before[-1:] + added[-1]:
+        return None
+    detokenizer.stream = DecodeStream(run[-1:], detokenizer.skip_special_tokens)
+    return added
 
 
 def _is_whole(tokenizer: Speller, skip_special_tokens: bool, ids: list[int]) -> bool:
