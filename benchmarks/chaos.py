@@ -59,10 +59,11 @@ class Chaos:
         self.over = threading.Event()
 
     def run(self, seconds):
+        deadline = time.monotonic() + seconds
         with ThreadPoolExecutor() as threads:
-            others = [threads.submit(self.make_trouble), threads.submit(self.publish)]
+            others = [threads.submit(self.make_trouble, deadline), threads.submit(self.publish)]
             try:
-                groups = list(self.client.stream(self.prompts(time.monotonic() + seconds), max_in_flight=12))
+                groups = list(self.client.stream(self.prompts(deadline), max_in_flight=12))
             finally:
                 self.over.set()
             for other in others:
@@ -84,8 +85,8 @@ class Chaos:
             assert self.client.publish(self.choices[expected % 3]) == expected, "a version was lost or doubled"
             self.models[expected] = self.choices[expected % 3]
 
-    def make_trouble(self):
-        while not self.over.wait(self.random.uniform(4, 14)):
+    def make_trouble(self, deadline):
+        while not self.over.wait(self.random.uniform(4, 14)) and time.monotonic() < deadline:
             (fault,) = self.random.choices(list(FAULTS), list(FAULTS.values()))
             engines = [engine for engine in self.client.status().engines if engine.state == "ready"]
             # Its victim may have just gone by itself.

@@ -1,6 +1,7 @@
 """The OpenAI API on a real fleet, through OpenAI's own client."""
 
 import base64
+import hashlib
 import io
 import json
 import os
@@ -100,13 +101,15 @@ def test_an_image_is_seen_by_an_auxiliary_pool(api, models):
         assert [token.logprob for token in choice.logprobs.content] == pytest.approx(expected.tolist(), abs=TOLERANCE)
 
 
-def test_features_that_were_changed_are_refused(http):
+def test_features_that_were_changed_are_refused(http, models):
     rendered = http.post("/v1/chat/completions/render", json={"model": "viewer", "messages": picture(png("red"))})
     body = rendered.json() | {"sampling_params": {"max_tokens": 1}}
     features = body["features"]
     (place,) = features["mm_placeholders"]["image"]
     assert http.post("/inference/v1/generate", json=body).status_code == 200
+    unsigned = hashlib.sha256(f"{models.folder / 'viewer'}\n{place['length']}\nAAAA".encode()).hexdigest()
     for changed, cause in [
+        ({"kwargs_data": {"image": ["AAAA"]}, "mm_hashes": {"image": [unsigned]}}, "does not match"),
         ({"mm_placeholders": {"image": [{"offset": place["offset"], "length": 3}]}}, "does not match"),
         ({"mm_placeholders": {"image": [place | {"offset": 999}]}}, "token_ids"),
         ({"kwargs_data": {"image": ["AAAA"]}}, "does not match"),

@@ -1,11 +1,12 @@
 """Images as vLLM's processed features, which the route `render` gives and the route `generate` takes.
 
 Tensors that do not fit the model or their place in the prompt would crash an engine, and engines cache an image under
-its hash. So each image's hash here is a digest of its tensors, its size in tokens and its model, and only features that
-still match their hashes are taken.
+its hash. So each image's hash here signs its tensors, its size in tokens and its model, and only features that still
+match their hashes are taken.
 """
 
-import hashlib
+import hmac
+import os
 from base64 import b64decode
 from typing import Any
 
@@ -43,4 +44,6 @@ def read_features(features: Any, prompt_length: int, model: str) -> Features:
 
 
 def _digest(model: str, data: str, size: int) -> str:
-    return hashlib.sha256(f"{model}\n{size}\n{data}".encode()).hexdigest()
+    """Keyed with a secret that clients lack, and that outlives a gateway."""
+    key = os.environ["ROLLFLEET_OPERATOR_TOKEN"].encode()
+    return hmac.digest(key, f"features\n{model}\n{size}\n{data}".encode(), "sha256").hex()
