@@ -11,7 +11,7 @@ from typing import IO, cast
 
 import aiohttp
 
-from rollfleet.errors import InvalidRequestError, StoreError
+from rollfleet.errors import InvalidRequestError, StoreError, UnavailableError
 from rollfleet.transport import Transport
 from rollfleet.weights.progress import TransferProgress
 from rollfleet.wire.weights import Published, Served, TensorSpec, new_upload_name
@@ -45,7 +45,10 @@ async def export(transport: Transport, version: int, folder: str | os.PathLike[s
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
             files = Path(scratch, "files")
             async with transport.stream("GET", path) as response:
-                await asyncio.to_thread(_unpack, transport, response.content, files, size)
+                try:
+                    await asyncio.to_thread(_unpack, transport, response.content, files, size)
+                except aiohttp.ClientPayloadError as error:
+                    raise UnavailableError("The export was cut off. The gateway's log has the cause.") from error
             folder.mkdir(exist_ok=True)
             for file in files.iterdir():
                 shutil.move(file, folder)

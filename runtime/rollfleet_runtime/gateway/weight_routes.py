@@ -1,6 +1,7 @@
 """/v1/weights. Bodies are bounded in size, and only so many are in memory at once."""
 
 import asyncio
+import logging
 from contextlib import aclosing
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from rollfleet.errors import UnavailableError, WeightsError
 from rollfleet.wire.weights import MAX_BLOCK_BYTES, MAX_UPDATE_BYTES, NAME_PATTERN, Update
 from rollfleet_runtime.gateway.bodies import json_reply
 from rollfleet_runtime.weights.service import WeightService
+
+log = logging.getLogger(__name__)
 
 _UPLOAD = f"{{upload:{NAME_PATTERN}}}"
 _BLOCK = f"{{block:{NAME_PATTERN}}}"
@@ -71,9 +74,10 @@ def weight_routes(weights: WeightService) -> list[web.RouteDef]:
                 async for chunk in chunks:
                     await response.prepare(request)
                     await asyncio.wait_for(response.write(chunk), _STALL_S)
-        except Exception:
+        except Exception as error:
             # Too late for a status. A reply that is cut off cannot be taken for a whole one.
             if response.prepared and request.transport:
+                log.warning("The export of version %s was cut off: %r", request.match_info["version"], error)
                 request.transport.abort()
             raise
         return response

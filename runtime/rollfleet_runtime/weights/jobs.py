@@ -53,7 +53,7 @@ class Jobs:
     def __init__(self, store: str, scratch: Path) -> None:
         self._store = store
         self._scratch = scratch
-        # Each takes a model's size in scratch space. Publishing has its own order, and snapshots are made one by one.
+        # Each takes scratch space and memory. Publishing has its own order, and snapshots are made one by one.
         self._exporting = asyncio.Lock()
         shutil.rmtree(scratch, ignore_errors=True)
 

@@ -19,8 +19,11 @@ def tensor_digests(count: int, shards: Iterable[tuple[Sequence[int], int]]) -> l
     return sums
 
 
-def prove(catalog: Catalog, shards: Iterable[tuple[Sequence[int], int]], expected: Sequence[int]) -> None:
+def prove(
+    catalog: Catalog, shards: Iterable[tuple[Sequence[int], int]], expected: Sequence[int], places: Sequence[int] = ()
+) -> None:
+    """The tensors at `places`, or else all of them."""
     found = tensor_digests(len(catalog.tensors), shards)
-    for spec, digest, wanted in zip(catalog.tensors, found, expected, strict=True):
-        if digest != wanted:
-            raise WeightsError(f"{spec.name} would not match the trainer's digest")
+    for place in places or range(len(found)):
+        if found[place] != expected[place]:
+            raise WeightsError(f"{catalog.tensors[place].name} would not match the trainer's digest")

@@ -1,4 +1,4 @@
-"""Weights in memory, a rank's shards or a whole host copy, and how blocks get into them.
+"""Weights in memory, a rank's shards or a host copy, and how blocks get into them.
 
 Staging only reads the weights: it works out the digests that they would have. `commit` writes, then measures.
 """
@@ -54,7 +54,7 @@ class Replica:
 
     def stage(self, blocks: Sequence[Block], fetch: Fetch, cancelled: threading.Event | None = None) -> Staged:
         """Replaces whatever was staged before."""
-        edits = self._edits(blocks, fetch, cancelled)
+        edits = self._edits(self._wanted(blocks), fetch, cancelled)
         digests = dict(zip(map(id, self.regions), self._digests or self.measure(), strict=True))
         with self._side_stream():
             editor = self._kernels.editor(edits)
@@ -71,6 +71,7 @@ class Replica:
     def replay(self, blocks: Sequence[Block], fetch: Fetch) -> None:
         """Writes blocks as they come, in little memory. For weights that nothing is sampled from."""
         self._digests = []
+        blocks = self._wanted(blocks)
         for first in range(0, len(blocks), _REPLAY_BATCH):
             edits = self._edits(blocks[first : first + _REPLAY_BATCH], fetch)
             with self._side_stream():
@@ -90,6 +91,9 @@ class Replica:
     def _side_stream(self) -> AbstractContextManager[Any]:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
+    def _wanted(self, blocks: Sequence[Block]) -> list[Block]:
+        return [block for block in blocks if any(span.tensor in self._by_tensor for span in block.spans)]
+
     def _edits(self, blocks: Sequence[Block], fetch: Fetch, cancelled: threading.Event | None = None) -> list[Edit]:
         failed = threading.Event()
 
@@ -106,8 +110,7 @@ class Replica:
                 raise
 
         self._area.clear()
-        wanted = [block for block in blocks if any(span.tensor in self._by_tensor for span in block.spans)]
-        decoding = [self._threads.submit(decode, block) for block in wanted]
+        decoding = [self._threads.submit(decode, block) for block in blocks]
         # All must have ended before an error is raised, or they would write into the next update's staging area.
         wait(decoding)
         return list(chain.from_iterable(future.result() for future in decoding))

@@ -91,9 +91,9 @@ class RankWeights:
         elif self.local_rank == 0:
             # One copy for all of a host's ranks, in memory that no size of /dev/shm limits.
             descriptor = os.memfd_create("rollfleet-weights")
-            self._host_copy = HostCopy(setup.catalog, descriptor)
+            self._host_copy = HostCopy.whole(setup.catalog, descriptor)
             if not self._loading.checkpoint.dummy:
-                self._host_copy.load(self._loading.checkpoint.folder)
+                self._host_copy.load(checkpoint_tensors(self._loading.checkpoint.folder))
             self._replica = Replica(setup.catalog, self._host_copy.regions(), StagingArea(_CPU))
             copies[socket.gethostname()] = f"/proc/{os.getpid()}/fd/{descriptor}"
         if self.vllm_config.lora_config:
@@ -102,7 +102,8 @@ class RankWeights:
         return msgspec.msgpack.encode(held)
 
     def share_host_copy(self, paths: dict[str, str]) -> None:
-        self._host_copy = self._host_copy or HostCopy(self._catalog, os.open(paths[socket.gethostname()], os.O_RDWR))
+        if self._host_copy is None:
+            self._host_copy = HostCopy.whole(self._catalog, os.open(paths[socket.gethostname()], os.O_RDWR))
 
     def prove_reload(self) -> str | None:
         """vLLM reloads some layers into another layout than it loads them. Names a weight that a reload changes."""
