@@ -126,9 +126,9 @@ class Bench:
         """`tokens` has a list for each sample. A token's logprob is minus its id, and its mask holds it and 99."""
         from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
         from vllm.v1.outputs import LogprobsLists, SamplingMaskLists
-        from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+        from vllm.v1.serial_utils import MsgpackDecoder
 
-        from rollfleet_runtime.engine.steps import StepDecoder
+        from rollfleet_runtime.engine.steps import PackedStep, PackingEncoder
 
         outputs = []
         for ticket, ids in enumerate(tokens):
@@ -139,8 +139,8 @@ class Bench:
                 output.new_logprobs = LogprobsLists(rows, -rows.astype("f4"), np.ones(len(ids), int))
                 kept = np.array([[token, 99] for token in ids])
                 output.new_sampling_mask = SamplingMaskLists(kept.ravel(), 2 * np.arange(len(ids) + 1))
-        frames = MsgpackEncoder().encode(EngineCoreOutputs(outputs=outputs))
-        await self._sampler.absorb(StepDecoder(MsgpackDecoder(EngineCoreOutputs)).decode(frames))
+        frames = PackingEncoder().encode_into(EngineCoreOutputs(outputs=outputs), bytearray())
+        await self._sampler.absorb(MsgpackDecoder(PackedStep).decode(frames))
 
 
 def running(ticket, limit, prefix=None, streams=False, **sampling):

@@ -1,4 +1,4 @@
-"""Runs in vLLM's core process, and gives it calls that the actor makes on every engine: readings and profiles."""
+"""Runs in vLLM's core process: packs its steps, and gives it the calls for readings and profiles."""
 
 import time
 from collections.abc import Iterator
@@ -8,11 +8,13 @@ from typing import Any
 from vllm.v1.engine.core import EngineCore
 
 from rollfleet_runtime.engine.rank_profile import start_profile, stop_profile
+from rollfleet_runtime.engine.steps import send_packed
 
 _pauses: list[float] = []
 
 
 def install() -> None:
+    send_packed()
     EngineCore.take_readings = _take_readings
     # The core may send ranks a function, so they need no class of ours.
     EngineCore.start_rank_profiles = lambda core, steps: core.collective_rpc(start_profile, args=(steps,))

@@ -21,7 +21,7 @@ from rollfleet_runtime.engine.prompts import Prompts
 from rollfleet_runtime.engine.requests import RequestMaker
 from rollfleet_runtime.engine.sampler import Sampler
 from rollfleet_runtime.engine.stalls import StallJudge
-from rollfleet_runtime.engine.steps import pack_logprobs
+from rollfleet_runtime.engine.steps import receive_packed
 from rollfleet_runtime.engine.weights import EngineWeights
 from rollfleet_runtime.link.connection import ToGateway, listen
 from rollfleet_runtime.link.messages import HEARTBEAT_S, Broken
@@ -60,7 +60,7 @@ class Engine:
             return AsyncLLM.from_vllm_config(build_config(settings, meeting, 0), disable_log_stats=True)
 
         llm = await asyncio.to_thread(build)
-        pack_logprobs(llm.engine_core)
+        receive_packed(llm.engine_core)
         await llm.update_weight_version("0")
         weights = await EngineWeights.start(llm, settings.on_weight_update) if settings.policy else None
         # A full collection over vLLM's modules would stall sampling for most of a second.
