@@ -1,7 +1,9 @@
+import io
 import json
 import logging
 
 import pytest
+from tqdm import tqdm
 
 from rollfleet import InvalidRequestError
 from rollfleet_runtime.engine import releases
@@ -24,6 +26,16 @@ def test_vllms_false_alarms_are_left_out(caplog):
     lines = [json.dumps({"levelname": "WARNING", "name": "vllm.any", "message": each}) for each in false + alarms]
     relay({"actor_name": "policy-0", "is_err": True, "lines": lines})
     assert caplog.messages == [f"policy-0: {each}" for each in alarms]
+
+
+def test_the_warmups_progress_bar_is_left_out_but_not_what_interrupts_it(caplog):
+    printed = io.StringIO()
+    with tqdm(total=2, desc="JIT kernel warmup (7 compile keys)", file=printed, mininterval=0, disable=False) as bar:
+        bar.update()
+        print("Segfault", file=printed)
+        bar.update()
+    relay({"actor_name": "policy-0", "is_err": True, "lines": printed.getvalue().split("\n")})
+    assert caplog.messages == ["policy-0: Segfault"]
 
 
 def test_an_unknown_log_format_is_refused(monkeypatch):

@@ -16,6 +16,8 @@ _FALSE_ALARMS = re.compile(
     r"|Triton kernel JIT compilation during inference: _(digest|edit)\."
     r"|\w*RotaryEmbedding: Failed to load weights"
 )
+# This one ignores TQDM_DISABLE. An error may follow it on its line.
+_PROGRESS_BAR = re.compile(r"\r?JIT kernel warmup \(\d+ compile keys\):[^\r\]]*\] *")
 
 
 class _Record(msgspec.Struct):
@@ -53,6 +55,7 @@ def relay(batch: dict[str, Any]) -> None:
 
 def _records(lines: list[str], plain_level: str) -> Iterator[_Record]:
     """Plain lines in a row, such as a native stack trace, stay together."""
+    lines = [_PROGRESS_BAR.sub("", line) for line in lines]
     for is_plain, run in groupby(map(_read, filter(str.strip, lines)), key=lambda line: isinstance(line, str)):
         if is_plain:
             yield _Record(plain_level, "output", "\n".join(map(str, run)))
