@@ -12,7 +12,7 @@ import torch
 from benchmarks.models import ENGINE_ARGS
 from tests.support.architectures import build_model, perturb, save_checkpoint
 from tests.support.fleets import running_fleet
-from tests.weights.checks import assert_matches, spec_for
+from tests.weights.checks import assert_matches, assert_survives_divergence, spec_for
 
 pytestmark = pytest.mark.gpu
 
@@ -72,3 +72,4 @@ def test_a_compiled_engine_and_its_replacement_serve_what_is_published(tmp_path)
         assert engine.update_path == "patch"
         os.kill(engine.pid, signal.SIGKILL)
         assert_matches(client, model, version)
+        assert_survives_divergence(client, model)

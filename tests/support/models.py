@@ -49,7 +49,7 @@ def reward_checkpoint(folder):
 
 
 def vision_checkpoint(folder):
-    """Saves a LLaVA whose embedding of `NAN_TOKEN` is NaN, and returns it."""
+    """Saves a LLaVA whose embedding of `NAN_TOKEN` is NaN, and returns it. It never samples that token."""
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -62,6 +62,12 @@ def vision_checkpoint(folder):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = transformers.LlavaForConditionalGeneration(config)
+        # Feature 0 is then positive at every token of text, and alone decides that token's logit.
+        model.get_input_embeddings().weight[:, 0] = 0.05
+        for layer in model.model.language_model.layers:
+            layer.self_attn.o_proj.weight[0] = layer.mlp.down_proj.weight[0] = 0
+        model.lm_head.weight[NAN_TOKEN] = 0
+        model.lm_head.weight[NAN_TOKEN, 0] = -1e4
         model.get_input_embeddings().weight[NAN_TOKEN] = torch.nan
         for layer in (model.model.multi_modal_projector.linear_1, model.model.multi_modal_projector.linear_2):
             layer.weight *= 5

@@ -1,7 +1,11 @@
 """What the tests of real fleets share."""
 
+from copy import deepcopy
+
+import pytest
 from peft import LoraConfig, get_peft_model
 
+from rollfleet import SampleError
 from tests.support.architectures import build_model, perturb
 from tests.support.reference import worst_error
 
@@ -35,3 +39,15 @@ def assert_matches(client, model, version):
         for sample in group.samples:
             assert set(sample.versions) == {version}, sample.versions
             assert (error := worst_error({version: model}, prompt, sample)) < TOLERANCE, error
+
+
+def assert_survives_divergence(client, model):
+    """Weights that are finite but overflow fill the KV cache with NaN, which must not outlast them."""
+    diverged = deepcopy(model)
+    for name, parameter in diverged.named_parameters():
+        if ".0." in name:
+            parameter.data.fill_(1e38)
+    client.publish(diverged)
+    with pytest.raises(SampleError, match="logprob of"):
+        client.generate([[token] * 300 for token in range(3, 11)], max_tokens=1)
+    assert_matches(client, model, client.publish(model))

@@ -6,7 +6,7 @@ import torch
 from rollfleet import WeightsError
 from tests.support.architectures import build_model, perturb, save_checkpoint
 from tests.support.fleets import running_fleet
-from tests.weights.checks import assert_matches, spec_for
+from tests.weights.checks import assert_matches, assert_survives_divergence, spec_for
 
 
 @pytest.mark.parametrize(
@@ -39,4 +39,12 @@ def test_published_weights_match(tmp_path, architecture, shape, path):
             assert_matches(client, model, client.publish(tensors))
             with pytest.raises(WeightsError, match=r"lm_head\.weight is tied"):
                 client.publish(tensors | {"lm_head.weight": tensors["lm_head.weight"] + 1})
+        assert_survives_divergence(client, model)
         assert [engine.failures for engine in fleet.status().engines] == [0]
+
+
+def test_sliding_windows_survive_divergence(tmp_path):
+    windows = {"use_sliding_window": True, "sliding_window": 256, "max_window_layers": 0}
+    spec = spec_for(save_checkpoint("dense", tmp_path / "model", **windows), {"num_gpu_blocks_override": 24})
+    with running_fleet(tmp_path, spec) as fleet, fleet.client() as client:
+        assert_survives_divergence(client, build_model("dense", **windows))

@@ -1,4 +1,4 @@
-"""Runs in vLLM's core process: packs its steps, and gives it the calls for readings and profiles."""
+"""Runs in vLLM's core process: our changes to it on every engine, and the calls for readings and profiles."""
 
 import time
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm.v1.engine.core import EngineCore
 
+from rollfleet_runtime.engine.kv_blocks import zero_new_blocks
 from rollfleet_runtime.engine.rank_profile import start_profile, stop_profile
 from rollfleet_runtime.engine.steps import send_packed
 
@@ -15,6 +16,7 @@ _pauses: list[float] = []
 
 def install() -> None:
     send_packed()
+    zero_new_blocks()
     EngineCore.take_readings = _take_readings
     # The core may send ranks a function, so they need no class of ours.
     EngineCore.start_rank_profiles = lambda core, steps: core.collective_rpc(start_profile, args=(steps,))

@@ -16,6 +16,8 @@ from rollfleet_runtime.engine.causes import record_errors
 from rollfleet_runtime.logs import configure_engine_logging
 
 _CORE_CALLS = "rollfleet_runtime.engine.core_calls"
+_KV_BLOCKS = "rollfleet_runtime.engine.kv_blocks"
+_EXECUTOR = "vllm.v1.executor.multiproc_executor"
 
 
 class ForkedProcess(ForkServerProcess):
@@ -28,14 +30,23 @@ class ForkedProcess(ForkServerProcess):
     def run(self) -> None:
         os.environ.clear()
         os.environ.update(self._environment)
-        _give_vllm("vllm.v1.executor.multiproc_executor", multiprocessing.get_context("fork"))
+        _give_vllm(_EXECUTOR, multiprocessing.get_context("fork"))
         _prepare_core()
         super().run()
 
 
 class _SpawnedProcess(SpawnProcess):
     def run(self) -> None:
+        _give_vllm(_EXECUTOR, _SpawningRanks())
         _prepare_core()
+        super().run()
+
+
+class _SpawnedRank(SpawnProcess):
+    """A forked rank inherits this from the core."""
+
+    def run(self) -> None:
+        importlib.import_module(_KV_BLOCKS).zero_new_blocks()
         super().run()
 
 
@@ -45,6 +56,10 @@ class _Forking(ForkServerContext):
 
 class _Spawning(SpawnContext):
     Process = _SpawnedProcess
+
+
+class _SpawningRanks(SpawnContext):
+    Process = _SpawnedRank
 
 
 def start_server() -> None:

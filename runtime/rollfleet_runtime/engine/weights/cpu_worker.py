@@ -9,11 +9,13 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from rollfleet_runtime.engine.cpu_seeds import SeedsSurvivePrefill
+from rollfleet_runtime.engine.kv_blocks import zero_windows_on_cpu
 from rollfleet_runtime.engine.weights.rank import RankWeights
 
 
 class CpuWorker(SeedsSurvivePrefill, CPUWorker):  # type: ignore[misc]
     def compile_or_warm_up_model(self) -> Any:
+        zero_windows_on_cpu()
         runner = self.model_runner
         # vLLM makes these in a warm-up run, which an eager CPU engine skips.
         if not get_pp_group().is_first_rank and runner.intermediate_tensors is None:
