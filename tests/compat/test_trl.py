@@ -22,7 +22,8 @@ from tests.support.architectures import build_model
 from tests.support.reference import reference_logits
 
 EXAMPLE = Path(__file__).parents[2] / "examples/trl_grpo.py"
-STEPS = 12
+# Rewards take off only after several steps at a high rate, and the rate decays.
+STEPS = 20
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
