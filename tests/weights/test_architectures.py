@@ -43,6 +43,14 @@ def test_published_weights_match(tmp_path, architecture, shape, path):
         assert [engine.failures for engine in fleet.status().engines] == [0]
 
 
+def test_spawned_ranks_survive_divergence(tmp_path):
+    """Unlike forked ones, they inherit nothing from the core."""
+    spec = spec_for(save_checkpoint("dense", tmp_path / "model"), {"num_gpu_blocks_override": 24}, tensorParallelSize=2)
+    spawning = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    with running_fleet(tmp_path, spec, env=spawning) as fleet, fleet.client() as client:
+        assert_survives_divergence(client, build_model("dense"))
+
+
 def test_sliding_windows_survive_divergence(tmp_path):
     windows = {"use_sliding_window": True, "sliding_window": 256, "max_window_layers": 0}
     spec = spec_for(save_checkpoint("dense", tmp_path / "model", **windows), {"num_gpu_blocks_override": 24})
