@@ -10,6 +10,7 @@ from itertools import islice
 from types import SimpleNamespace
 
 import msgspec
+import numpy as np
 
 from rollfleet.wire.failure import Failure
 from rollfleet.wire.samples import Text
@@ -38,21 +39,12 @@ def check_sample(prompt, sample, length, seeded=False):
     assert sample.versions == sorted(sample.versions)
 
 
-class _Logprobs:
-    def __init__(self, value):
-        self.logprobs, self._value = self, value
-
-    def item(self, *_):
-        return self._value
-
-
 class _Output:
     new_prompt_logprobs_tensors = new_sampling_mask = routed_experts = pooling_output = stop_reason = None
     prefill_stats = None
 
-    def __init__(self, request_id, token, logprobs, finish_reason):
-        self.request_id, self.new_token_ids = request_id, [token]
-        self.new_logprobs, self.finish_reason = logprobs, finish_reason
+    def __init__(self, request_id, token, finish_reason):
+        self.request_id, self.new_token_ids, self.finish_reason = request_id, [token], finish_reason
 
 
 class SimulatedEngine:
@@ -119,23 +111,22 @@ class SimulatedEngine:
                 self.broken = True
                 self._report()
                 return
-            logprobs = _Logprobs(-1.0 - self.version)
-            outputs = [self._advance(request, logprobs) for request in batch]
-            self.tokens += len(outputs)
-            await self._sampler.absorb(SimpleNamespace(weight_version=str(self.version), outputs=outputs))
+            logprobs = np.array([np.nan if request.first == NOT_A_NUMBER else -1.0 - self.version for request in batch])
+            packed = SimpleNamespace(logprobs=logprobs[:, None], cu_num_generated_tokens=range(len(batch)))
+            step = {"outputs": list(map(self._advance, batch)), "packed_logprobs": packed}
+            self.tokens += len(batch)
+            await self._sampler.absorb(SimpleNamespace(weight_version=str(self.version), **step))
             if not self.requests:
                 self._has_work.clear()
 
-    def _advance(self, request, logprobs):
+    def _advance(self, request):
         request.last = next_token(request.last, request.position, request.drawn)
         request.position += 1
         request.drawn += request.seeded
         request.left -= 1
         if not request.left:
             del self.requests[request.request_id]
-        if request.first == NOT_A_NUMBER:
-            logprobs = _Logprobs(float("nan"))
-        return _Output(request.request_id, request.last, logprobs, None if request.left else "length")
+        return _Output(request.request_id, request.last, None if request.left else "length")
 
     async def _beat(self):
         while True:

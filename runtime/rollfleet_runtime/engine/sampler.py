@@ -66,7 +66,7 @@ class Sampler:
 
     async def absorb(self, step: Any) -> None:
         version = int(step.weight_version or 0)
-        packed = getattr(step, "packed_logprobs", None)
+        packed = step.packed_logprobs
         cut_short = []
         for position, output in enumerate(step.outputs):
             sample = self._running.get(output.request_id)
@@ -78,8 +78,7 @@ class Sampler:
             reason = None if output.finish_reason is None else str(output.finish_reason)
             try:
                 if new_ids := output.new_token_ids:
-                    row = packed.cu_num_generated_tokens[position] if packed else 0
-                    sample.extend(new_ids, packed or output.new_logprobs, version, reason == "stop", row)
+                    sample.extend(new_ids, packed, version, reason == "stop", packed.cu_num_generated_tokens[position])
                 if output.new_sampling_mask is not None:
                     sample.note_masks(output.new_sampling_mask.to_nested_list())
                 if (scored := output.new_prompt_logprobs_tensors) is not None:
