@@ -23,6 +23,7 @@ def test_an_engines_output_becomes_records_that_name_it(caplog):
 def test_vllms_false_alarms_are_left_out(caplog):
     alarms = ["Linear: Failed to load weights", "Triton kernel JIT compilation during inference: _edit_other."]
     false = ["RotaryEmbedding: Failed to load weights", "Triton kernel JIT compilation during inference: _edit."]
+    false += ["ParallelLMHead: Failed to load weights"]
     lines = [json.dumps({"levelname": "WARNING", "name": "vllm.any", "message": each}) for each in false + alarms]
     relay({"actor_name": "policy-0", "is_err": True, "lines": lines})
     assert caplog.messages == [f"policy-0: {each}" for each in alarms]

@@ -10,11 +10,12 @@ import msgspec
 from ray._private import worker
 from ray._private.ray_logging import global_worker_stdstream_dispatcher as dispatcher
 
-# vLLM's warnings about what we do on purpose. Our kernels are compiled before serving, and a rotary table is no weight.
+# vLLM's warnings about what we do on purpose. Our kernels are compiled before serving, a rotary table is no weight, and
+# a reload passes over an output layer only if it is tied.
 _FALSE_ALARMS = re.compile(
     r"Using custom scheduler class rollfleet_runtime\."
     r"|Triton kernel JIT compilation during inference: _(digest|edit)\."
-    r"|\w*RotaryEmbedding: Failed to load weights"
+    r"|(\w*RotaryEmbedding|ParallelLMHead): Failed to load weights"
 )
 # This one ignores TQDM_DISABLE. An error may follow it on its line.
 _PROGRESS_BAR = re.compile(r"\r?JIT kernel warmup \(\d+ compile keys\):[^\r\]]*\] *")
