@@ -37,7 +37,8 @@ def started(models):
         "sharedPaths": [models.folder / "shared"],
         "auxiliary": [{"name": "viewer", "model": models.folder / "viewer"}],
     }
-    environment = fleet_environment(models.folder)
+    # As on a GPU host, where torch warns each process that is given no GPU.
+    environment = fleet_environment(models.folder) | {"CUDA_HOME": str(models.folder)}
     with running_fleet(models.folder / "fleet", spec, env=environment) as running, running.client() as client:
         yield SimpleNamespace(fleet=running, client=client, unchanged_at=0)
 

@@ -77,6 +77,14 @@ def test_a_tool_is_called_and_its_result_is_read(api):
     assert "</tool_call></s><s>tool:Rain</s>" in byte_tokenizer().decode(reply.prompt_token_ids)
 
 
+def test_a_malformed_tool_call_stays_text_and_leaves_the_log_quiet(api, fleet):
+    broken = "<tool_call>{weather</tool_call>"
+    forced = {"structured_outputs": {"choice": [broken]}}
+    (choice,) = api.chat.completions.create(model="m", messages=HELLO, tools=TOOLS, extra_body=forced).choices
+    assert (choice.message.content, choice.message.tool_calls or []) == (broken, [])
+    assert [each for each in fleet.logged() if "tool" in each["logger"]] == []
+
+
 def png(colour):
     Image.new("RGB", (32, 32), colour).save(file := io.BytesIO(), "PNG")
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

@@ -11,6 +11,7 @@ from rollfleet.weights.publisher import Publisher
 from rollfleet.wire.failure import Failure
 from rollfleet_runtime.compat.children import connect_to_gateway
 from rollfleet_runtime.compat.messages import Answer, Publish
+from rollfleet_runtime.logs import configure_logging
 
 
 def publish(publisher: Publisher, order: Publish) -> Answer:
@@ -33,4 +34,5 @@ async def serve(publisher: Publisher) -> None:
 
 
 if __name__ == "__main__":
+    configure_logging()
     asyncio.run(serve(Publisher(Transport())))

@@ -10,11 +10,15 @@ from rollfleet_runtime.compat.children import connect_to_gateway
 from rollfleet_runtime.compat.messages import Cancel, ToTranslator, Translate
 from rollfleet_runtime.gateway import tune_garbage_collector
 from rollfleet_runtime.imports import lasting_imports
+from rollfleet_runtime.logs import configure_logging
 
 
 async def serve() -> None:
-    # vLLM warns about the devices that it lacks as it is imported, so logging is set up first.
-    logging.basicConfig(format="%(asctime)s %(levelname)s translator: %(message)s", datefmt="%H:%M:%S", level="ERROR")
+    configure_logging()
+    # As they are imported, vLLM and torch warn about the devices that this process lacks.
+    logging.disable(logging.WARNING)
+    # These print a traceback for each malformed tool call, which a policy in training often makes.
+    logging.getLogger("vllm.tool_parsers").setLevel(logging.CRITICAL)
     with lasting_imports():
         from rollfleet_runtime.compat.translator.exchange import Exchange
         from rollfleet_runtime.compat.translator.frontend import Frontends
