@@ -1,6 +1,7 @@
-PYTHON ?= python3.11
+PYTHON_VERSION := $(shell cat .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 BIN := .venv/bin
-COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --python-platform x86_64-manylinux_2_35 pyproject.toml
+COMPILE := $(BIN)/uv pip compile --quiet --upgrade --no-header --no-annotate --python-version $(PYTHON_VERSION) --python-platform x86_64-manylinux_2_35 pyproject.toml
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 REGISTRY ?= localhost
 BUILD ?= docker build
@@ -9,8 +10,12 @@ BUILD ?= docker build
 
 env: .venv/installed
 
-.venv/installed: requirements/dev.txt pyproject.toml
-	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet "$$(grep '^uv==' $<)"; }
+.venv/created: .python-version
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/pip install --quiet "$$(grep '^uv==' requirements/dev.txt)"
+	touch $@
+
+.venv/installed: requirements/dev.txt pyproject.toml .venv/created
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --compile-bytecode --requirements $<
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation --editable .
 	touch $@
@@ -39,7 +44,7 @@ bench: env .venv/router/bin/vllm-router
 # A peer in the benchmarks. Its dependencies stay out of ours.
 .venv/router/bin/vllm-router: | .venv/installed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/router
-	$(BIN)/uv pip install --quiet --python .venv/router/bin/python vllm-router==0.1.17
+	$(BIN)/uv pip install --quiet --python .venv/router/bin/python vllm-router==0.2.0
 
 generate: env
 	$(BIN)/python -m rollfleet_operator.definition

@@ -53,7 +53,7 @@ def measure(name, rate, steps, batches):
         encoded = [piece() for piece in [*pieces, *scan.uncompared()]]
         blocks = [Block(str(at), len(payload), spans, count) for at, (payload, spans, count) in enumerate(encoded)]
         replica.replay(blocks, {block.name: made.payload for block, made in zip(blocks, encoded, strict=True)}.get)
-        assert all(map(torch.equal, held, served_words(model))), "the delta is not exact"
+        assert all(map(torch.equal, held, served_words(model), strict=True)), "the delta is not exact"
         if step % 4 == 0:
             update = msgspec.json.encode(Update(base=step, digests=served.digests, blocks=blocks))
             ours = sum(block.size for block in blocks) + len(update)

@@ -1,4 +1,4 @@
-ARG BASE=docker.io/library/python:3.11-slim-bookworm
+ARG BASE=docker.io/library/python:3.14-slim-bookworm
 
 FROM ${BASE} AS build
 RUN python3 -m venv /opt/uv && /opt/uv/bin/pip install --quiet uv && /opt/uv/bin/uv venv --python python3 /opt/rollfleet

@@ -1,6 +1,6 @@
 # The head, the engines and the gateway. CUDA comes in PyTorch's wheels, so both devices share one base and one Python,
 # as the nodes of a Ray cluster must.
-ARG BASE=docker.io/library/python:3.11-slim-bookworm
+ARG BASE=docker.io/library/python:3.14-slim-bookworm
 ARG DEVICE=gpu
 
 FROM ${BASE} AS system

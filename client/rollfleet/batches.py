@@ -1,5 +1,8 @@
 """Padded tensors to train on."""
 
+# Without this, `inspect.signature` fails on the annotations that name torch.
+from __future__ import annotations
+
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,15 +25,15 @@ INT32, FLOAT32 = "<i", "<f"
 class Batch:
     """A row per sample: its prompt, its generated tokens, then padding. Each value lines up with `input_ids`."""
 
-    input_ids: "torch.Tensor"
-    attention_mask: "torch.Tensor"
-    mask: "torch.Tensor"
+    input_ids: torch.Tensor
+    attention_mask: torch.Tensor
+    mask: torch.Tensor
     """True on generated tokens."""
-    logprobs: "torch.Tensor"
+    logprobs: torch.Tensor
     """0 outside `mask`."""
-    versions: "torch.Tensor"
+    versions: torch.Tensor
     """-1 outside `mask`."""
-    group_index: "torch.Tensor"
+    group_index: torch.Tensor
     """For each row, its group's position in `Groups`."""
 
 
@@ -47,7 +50,7 @@ def as_array(values: Sequence[float], dtype: str) -> NDArray[Any]:
     return np.frombuffer(struct.pack(f"<{len(values)}{dtype[1:]}", *values), dtype)
 
 
-def pad_rows(rows: list[Row], pad_token_id: int, device: "torch.device | str") -> Batch:
+def pad_rows(rows: list[Row], pad_token_id: int, device: torch.device | str) -> Batch:
     require_torch("to_tensors")
     import torch
 

@@ -44,7 +44,7 @@ class Question:
     samples: int
 
     @classmethod
-    def of(cls, ask: Ask, metadata: Any) -> "Question":
+    def of(cls, ask: Ask, metadata: Any) -> Question:
         ticket = next(_TICKETS)
         try:
             encoded = msgspec.msgpack.encode(msgspec.structs.replace(ask, index=ticket))

@@ -5,11 +5,9 @@ import threading
 from collections.abc import Coroutine
 from concurrent.futures import CancelledError, Future
 from contextlib import AsyncExitStack, closing
-from typing import Any, TypeVar
+from typing import Any
 
 from rollfleet.errors import InvalidRequestError
-
-T = TypeVar("T")
 
 CLOSED = "This client is closed. Make a new one."
 
@@ -31,7 +29,7 @@ class LoopThread:
     def accepts_work(self) -> bool:
         return self._thread.is_alive() and not self._stopped
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def submit[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if self._thread.is_alive():
             with self._lock:
                 if not self._stopped:
@@ -39,7 +37,7 @@ class LoopThread:
         work.close()
         raise InvalidRequestError(CLOSED if self._stopped else "This client was made before a fork. Make a new one.")
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
+    def run[T](self, work: Coroutine[Any, Any, T]) -> T:
         """Block until `work` is done. Ctrl-C cancels it."""
         future = self.submit(work)
         try:
@@ -49,7 +47,7 @@ class LoopThread:
         finally:
             future.cancel()
 
-    async def wait(self, work: Coroutine[Any, Any, T]) -> T:
+    async def wait[T](self, work: Coroutine[Any, Any, T]) -> T:
         """`run`, from another event loop."""
         try:
             return await asyncio.wrap_future(self.submit(work))

@@ -122,7 +122,7 @@ def _token_ids(content: Sequence[Any]) -> bytes:
         raise InvalidRequestError("it holds booleans, as a mask does. Pass the token ids.")
     try:
         ids = as_array(content, INT32)
-    except (struct.error, TypeError):
+    except struct.error, TypeError:
         if not all(isinstance(token, Integral) for token in content):
             raise InvalidRequestError("token ids must be a flat list of integers.") from None
         raise InvalidRequestError(f"token id {max(content, key=abs)} is outside the vocabulary.") from None

@@ -1,5 +1,8 @@
 """What sampling returns: samples and their groups."""
 
+# Without this, `inspect.signature` fails on the annotations that name torch.
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, overload
 
@@ -89,7 +92,7 @@ class Groups(list[Group]):
         """Every sample, in the order of the rows of `to_tensors`."""
         return [sample for group in self for sample in group.samples]
 
-    def to_tensors(self, pad_token_id: int = 0, device: "torch.device | str" = "cpu") -> Batch:
+    def to_tensors(self, pad_token_id: int = 0, device: torch.device | str = "cpu") -> Batch:
         rows: list[Row] = []
         for position, group in enumerate(self):
             prompt = as_array(group.prompt_token_ids, INT32)
@@ -99,8 +102,8 @@ class Groups(list[Group]):
     @overload
     def __getitem__(self, index: SupportsIndex) -> Group: ...
     @overload
-    def __getitem__(self, index: slice) -> "Groups": ...
-    def __getitem__(self, index: SupportsIndex | slice) -> "Group | Groups":
+    def __getitem__(self, index: slice) -> Groups: ...
+    def __getitem__(self, index: SupportsIndex | slice) -> Group | Groups:
         return Groups(super().__getitem__(index)) if isinstance(index, slice) else super().__getitem__(index)
 
 

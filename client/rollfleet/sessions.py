@@ -1,5 +1,8 @@
 """Sessions: an agent chats through one, and the trainer fetches the trajectory that it left."""
 
+# Without this, `inspect.signature` fails on the annotations that name torch.
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, SupportsFloat
 from urllib.parse import quote
 
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Trajectory(Segments):
-    def to_tensors(self, pad_token_id: int = 0, device: "torch.device | str" = "cpu") -> Batch:
+    def to_tensors(self, pad_token_id: int = 0, device: torch.device | str = "cpu") -> Batch:
         """A row for each segment."""
         rows = []
         for segment in self.segments:

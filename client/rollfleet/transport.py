@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from functools import cached_property
-from typing import Any, SupportsFloat, TypeVar
+from typing import Any, SupportsFloat
 
 import aiohttp
 import msgspec
@@ -15,8 +15,6 @@ from rollfleet.address import WHERE_TOKENS_ARE, resolve_address
 from rollfleet.errors import AuthenticationError, InvalidRequestError, RollfleetError, UnavailableError
 from rollfleet.loop_thread import LoopThread
 from rollfleet.wire.failure import error_from_reply
-
-T = TypeVar("T")
 
 DEFAULT_TIMEOUT_S = 900.0
 # A gateway that has never answered is more likely a wrong URL than a restart.
@@ -53,19 +51,19 @@ class Transport:
     def is_open(self) -> bool:
         return self._thread.accepts_work
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def submit[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return self._thread.submit(work)
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
+    def run[T](self, work: Coroutine[Any, Any, T]) -> T:
         return self._thread.run(work)
 
-    async def wait(self, work: Coroutine[Any, Any, T]) -> T:
+    async def wait[T](self, work: Coroutine[Any, Any, T]) -> T:
         return await self._thread.wait(work)
 
     def close(self) -> None:
         self._thread.stop()
 
-    async def fetch(self, shape: type[T], method: str, path: str, body: bytes | None = None) -> T:
+    async def fetch[T](self, shape: type[T], method: str, path: str, body: bytes | None = None) -> T:
         """`request`, for a reply in JSON."""
         try:
             return msgspec.json.decode(await self.request(method, path, body), type=shape)

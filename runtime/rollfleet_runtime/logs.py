@@ -29,7 +29,7 @@ def configure_engine_logging() -> None:
     logging.getLogger("vllm").setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())
 
 
-def about_engine(log: logging.Logger, engine: str) -> "logging.LoggerAdapter[logging.Logger]":
+def about_engine(log: logging.Logger, engine: str) -> logging.LoggerAdapter[logging.Logger]:
     return logging.LoggerAdapter(log, {"engine": engine})
 
 

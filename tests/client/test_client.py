@@ -4,6 +4,7 @@ import asyncio
 import copy
 import dataclasses
 import gc
+import inspect
 import multiprocessing
 import pickle
 import socket
@@ -67,6 +68,12 @@ def test_the_public_surface():
     assert set(rollfleet.__all__) == {f"{name}Error" for name in errors} | others
     assert all(issubclass(getattr(rollfleet, f"{name}Error"), rollfleet.RollfleetError) for name in errors)
     assert {name for name in dir(Client) if name[0] != "_"} == {name for name in dir(AsyncClient) if name[0] != "_"}
+
+
+def test_public_signatures_can_be_inspected_though_torch_is_imported_late():
+    classes = [getattr(rollfleet, name) for name in rollfleet.__all__]
+    methods = [method for each in classes for _, method in inspect.getmembers(each, inspect.isfunction)]
+    assert any("torch" in signature for signature in [str(inspect.signature(method)) for method in methods])
 
 
 @pytest.mark.parametrize(

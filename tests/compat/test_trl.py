@@ -53,7 +53,7 @@ def test_trl_s_client_samples_from_image_features(fleet, models):
     images, run = [[red], [blue], [blue, red]], [models.viewer.config.image_token_id] * 4
     prompts = [[5, *run, 6], [5, *run, 6], [*run, 7, 8, *run, 9]]
     place = partial(VLLMGeneration._place_features, SimpleNamespace(model=models.viewer))
-    features = list(map(place, client.image_features(images), prompts))
+    features = list(map(place, client.image_features(images), prompts, strict=True))
     only_text = {"allowed_token_ids": list(range(3, 500)), "ignore_eos": True}
     got = client.generate(prompts, features, max_tokens=8, generation_kwargs=only_text)
     processor = AutoImageProcessor.from_pretrained(models.folder / "viewer")

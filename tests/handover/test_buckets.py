@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 from rollfleet.errors import InvalidRequestError, UnavailableError, WeightsError
 from rollfleet.weights.handover import protocol
+from rollfleet.weights.handover.buckets import shared_memory
 from rollfleet.weights.handover.outbox import Outbox
 from rollfleet.weights.sources import open_source
 from rollfleet_runtime.handover.receiver import Door
@@ -39,6 +40,15 @@ def test_tensors_of_any_size_arrive_exactly(pair, tmp_path):
         assert publish(pair, tensors) == version
         torch.testing.assert_close(load_file(tmp_path / f"{version}.safetensors"), tensors, rtol=0, atol=0)
     assert len(pair.gateway.receivers) == 1
+
+
+@pytest.mark.parametrize("size", [0, 1 << 20])
+def test_shared_memory_cannot_be_resized_or_inherited(size):
+    with os.fdopen(shared_memory(4096), "r+b") as file:
+        assert not os.get_inheritable(file.fileno())
+        assert len(file.read()) == protocol.SLOTS * 4096
+        with pytest.raises(PermissionError):
+            file.truncate(size)
 
 
 def test_more_tensors_than_fit_a_message_arrive(tmp_path):

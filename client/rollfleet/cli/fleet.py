@@ -11,7 +11,8 @@ from rollfleet.errors import InvalidRequestError
 
 commands = typer.Typer()
 
-_NO_ENGINES = """Running engines needs Ray and vLLM. With SOURCE as the URL of Rollfleet's repository or wheel, run
+_NO_ENGINES = """Running engines needs Ray and vLLM, which need Python 3.14: `uv venv --python 3.14`.
+There, with SOURCE as the URL of Rollfleet's repository or wheel, run
   for a GPU: uv pip install --compile-bytecode "rollfleet[gpu] @ $SOURCE"
   for a CPU: echo torch==2.13.0 | uv pip install --compile-bytecode --overrides - "rollfleet[cpu] @ $SOURCE"
 """.strip()

@@ -3,14 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from time import sleep
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
 from rollfleet.cli.options import Token, Url, reported_errors
 from rollfleet.errors import UnavailableError
-
-T = TypeVar("T")
 
 commands = typer.Typer()
 
@@ -40,7 +38,7 @@ def status(
             (show_json if as_json else show_tables)(first, _refreshes(read) if watch else None)
 
 
-def _refreshes(read: Callable[[], T]) -> Iterator[T | UnavailableError]:
+def _refreshes[T](read: Callable[[], T]) -> Iterator[T | UnavailableError]:
     """A gateway that has answered once is waited for, however long it is away."""
     while True:
         sleep(_REFRESH_S)

@@ -40,7 +40,7 @@ def read_manifests(path: str | Path) -> list[RolloutCluster]:
         clusters = [parse_cluster(document) for document in documents if document.get("kind") == KIND]
     except OSError as error:
         raise ManifestError(f"cannot read {path}: {error.strerror}") from error
-    except (RecursionError, OverflowError):
+    except RecursionError, OverflowError:
         raise ManifestError(f"{path} is too large or too deep for a manifest") from None
     except yaml.YAMLError as error:
         raise ManifestError(f"{path} is not valid YAML or JSON: {error}") from error

@@ -26,7 +26,7 @@ class Region:
     words: torch.Tensor
 
     @classmethod
-    def flat(cls, tensor: int, start: int, words: torch.Tensor) -> "Region":
+    def flat(cls, tensor: int, start: int, words: torch.Tensor) -> Region:
         return cls(tensor, start, len(words), words[None])
 
     @property

@@ -65,7 +65,7 @@ class Tokens(msgspec.Struct, array_like=True, frozen=True, gc=False):
         return len(self.ids) // 4
 
     @classmethod
-    def joined(cls, parts: Iterable["Tokens"]) -> "Tokens":
+    def joined(cls, parts: Iterable[Tokens]) -> Tokens:
         return cls(*map(b"".join, zip(*map(msgspec.structs.astuple, parts), strict=True)))
 
     def sampling_mask(self) -> list[list[int]] | None:

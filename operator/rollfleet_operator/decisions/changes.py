@@ -27,7 +27,7 @@ def contains(live: Any, wanted: Any) -> bool:
     if isinstance(wanted, dict):
         return isinstance(live, dict) and all(contains(live.get(key), value) for key, value in wanted.items())
     if isinstance(wanted, list):
-        return isinstance(live, list) and len(live) == len(wanted) and all(map(contains, live, wanted))
+        return isinstance(live, list) and len(live) == len(wanted) and all(map(contains, live, wanted, strict=True))
     return bool(live == wanted)
 
 

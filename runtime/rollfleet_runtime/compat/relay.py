@@ -48,7 +48,7 @@ class Relay:
             self._translator.send(order)
             try:
                 return await self._serve(request)
-            except (ConnectionError, TimeoutError):
+            except ConnectionError, TimeoutError:
                 if request.transport:
                     request.transport.abort()
                 return web.Response(status=UnavailableError.status) if self._events is None else self._events

@@ -31,8 +31,8 @@ _CONTROLS = "rollfleet_runtime.compat.controls"
 class EngineActor:
     """Every method may be called again by a later gateway."""
 
-    _engine: "Engine"
-    _follower: "Follower"
+    _engine: Engine
+    _follower: Follower
     _sleeper: Sleeper | None = None
 
     def __init__(self, settings: EngineSettings, gpus: list[str]) -> None:

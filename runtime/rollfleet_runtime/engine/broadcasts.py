@@ -1,7 +1,5 @@
 """The receiving end of vLLM's NCCL weight transfer, with vLLM's own communicator and packing."""
 
-from __future__ import annotations
-
 import os
 import pickletools
 from collections.abc import Callable

@@ -65,7 +65,7 @@ def _holds_memory(pid: int, group: ProcessGroup) -> bool:
             return False
         process = psutil.Process(pid)
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-    except (ProcessLookupError, psutil.NoSuchProcess):
+    except ProcessLookupError, psutil.NoSuchProcess:
         return False
 
 

@@ -27,7 +27,7 @@ _request_numbers = count()
 
 
 class Sampler:
-    def __init__(self, llm: Any, maker: "RequestMaker", gateway: ToGateway) -> None:
+    def __init__(self, llm: Any, maker: RequestMaker, gateway: ToGateway) -> None:
         self.gateway = gateway
         self._core = llm.engine_core
         self._tokenizer = llm.tokenizer

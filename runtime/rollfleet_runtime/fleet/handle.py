@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from rollfleet_runtime.fleet.cluster import EngineLostError, Link, Process
 from rollfleet_runtime.link.messages import HEARTBEAT_S, Broken, Cause, Usage
@@ -11,8 +11,6 @@ from rollfleet_runtime.link.settings import EngineInfo
 from rollfleet_runtime.logs import about_engine
 from rollfleet_runtime.rollouts.router import Router
 from rollfleet_runtime.rollouts.work import Lane
-
-T = TypeVar("T")
 
 Depth = Literal["awake", "weights awake", "asleep"]
 
@@ -97,7 +95,7 @@ class EngineHandle:
     def stop(self) -> None:
         self._end("it was stopped", crash=None)
 
-    async def unless_ended(self, work: Awaitable[T]) -> T:
+    async def unless_ended[T](self, work: Awaitable[T]) -> T:
         """A call to a frozen engine would never return by itself."""
         task = asyncio.ensure_future(work)
         either: list[asyncio.Future[Any]] = [task, self.ended]

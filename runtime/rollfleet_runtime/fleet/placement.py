@@ -56,7 +56,7 @@ def plan(
     return changes
 
 
-def _fit_count(pool: PoolSpec, staying: list[Occupant], room: "_Room", changes: Changes) -> None:
+def _fit_count(pool: PoolSpec, staying: list[Occupant], room: _Room, changes: Changes) -> None:
     revision = _revision(pool)
     best_first = sorted(staying, key=lambda each: (not each.ready, each.place.revision != revision))
     kept = best_first[: pool.replicas]

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import ray
@@ -21,8 +21,6 @@ from rollfleet.wire.status import POD_LABEL, POOL_LABEL, REPLICA_LABEL, REVISION
 from rollfleet_runtime.engine.actor import EngineActor
 from rollfleet_runtime.fleet.cluster import EngineLostError, Node, Place
 from rollfleet_runtime.fleet.ray_process import Host, RayProcess, ray_errors
-
-T = TypeVar("T")
 
 NAMESPACE = "rollfleet"
 _RESERVE_S = 60.0
@@ -96,7 +94,7 @@ class RayCluster:
         self._groups.pop(place.name, None)
         self._gpus.pop(place.name, None)
 
-    async def _ask(self, call: Callable[[], T]) -> T:
+    async def _ask[T](self, call: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, call)
 
 

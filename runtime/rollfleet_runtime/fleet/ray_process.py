@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
@@ -15,8 +15,6 @@ from rollfleet_runtime.engine.processes import ProcessGroup, kill_group
 from rollfleet_runtime.fleet.cluster import EngineLostError
 from rollfleet_runtime.link import connection
 from rollfleet_runtime.link.settings import EngineInfo, EngineSettings
-
-T = TypeVar("T")
 
 # Long enough to download a large model. A starting engine that stops answering is found much sooner.
 START_S = 3600.0
@@ -86,7 +84,7 @@ class RayProcess:
         helpers = {host.node_id: host.actor for host in helper._hosts} if helper else {}
         await asyncio.gather(*(_kill(host, helpers.get(host.node_id)) for host in self._hosts))
 
-    async def _while_answering(self, work: Awaitable[T]) -> T:
+    async def _while_answering[T](self, work: Awaitable[T]) -> T:
         task = asyncio.ensure_future(work)
         deadline = asyncio.get_running_loop().time() + START_S
         try:

@@ -1,7 +1,6 @@
 """JSON bodies, in and out."""
 
 import codecs
-from typing import TypeVar
 
 import msgspec
 from aiohttp import web
@@ -9,10 +8,8 @@ from aiohttp import web
 from rollfleet.errors import InvalidRequestError, TooLargeError
 from rollfleet.wire.limits import MAX_BODY_BYTES
 
-T = TypeVar("T")
 
-
-async def read_json(request: web.Request, shape: type[T]) -> T:
+async def read_json[T](request: web.Request, shape: type[T]) -> T:
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise TooLargeError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
     try:

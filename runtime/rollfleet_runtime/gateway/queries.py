@@ -1,20 +1,16 @@
 """Query strings. A parameter that a route does not know is refused."""
 
-from typing import TypeVar
-
 import msgspec
 from aiohttp import web
 
 from rollfleet.errors import InvalidRequestError
-
-T = TypeVar("T")
 
 
 class Query(msgspec.Struct, forbid_unknown_fields=True):
     pass
 
 
-async def read_query(request: web.Request, shape: type[T]) -> T:
+async def read_query[T](request: web.Request, shape: type[T]) -> T:
     if (await request.read()).strip() not in (b"", b"{}"):
         raise InvalidRequestError(f"{request.path} takes no body. Its arguments go in the query string.")
     try:

@@ -5,15 +5,11 @@ import hmac
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from typing import Generic, TypeVar
 
 import msgspec
 
 from rollfleet_runtime.link.messages import Order, Report
 from rollfleet_runtime.link.settings import EngineInfo
-
-Sent = TypeVar("Sent")
-Received = TypeVar("Received")
 
 _LENGTH = struct.Struct("<Q")
 _HANDSHAKE_S = 10.0
@@ -22,7 +18,7 @@ _ORDERS = msgspec.msgpack.Decoder(list[Order])
 _REPORTS = msgspec.msgpack.Decoder(list[Report])
 
 
-class Connection(Generic[Sent, Received]):
+class Connection[Sent, Received]:
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, decode: Callable[[bytes], list[Received]]
     ) -> None:
@@ -74,7 +70,11 @@ async def listen(address: str, secret: bytes, serve: Callable[[ToGateway], Await
             with suppress(asyncio.IncompleteReadError, OSError):
                 offered = await asyncio.wait_for(reader.readexactly(len(secret)), _HANDSHAKE_S)
             if hmac.compare_digest(offered, secret):
-                await serve(Connection(reader, writer, _ORDERS.decode))
+                gateway: ToGateway = Connection(reader, writer, _ORDERS.decode)
+                await serve(gateway)
+                # A gateway hangs up once it has read why the engine broke. Hanging up first would lose that.
+                async for _ in gateway.frames():
+                    pass
         finally:
             writer.close()
 

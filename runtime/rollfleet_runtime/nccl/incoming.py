@@ -1,7 +1,5 @@
 """One update on its way from a broadcast, which pushes tensors, to the publisher, which pulls them."""
 
-from __future__ import annotations
-
 import queue
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait

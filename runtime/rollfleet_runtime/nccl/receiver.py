@@ -1,7 +1,5 @@
 """The actor that stands in a trainer's NCCL group for the whole fleet. It serves one group, and is then replaced."""
 
-from __future__ import annotations
-
 import faulthandler
 import signal
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """vLLM's weight transfer routes. Every failure is a 400: trainers repeat a POST after a 5xx, but not its broadcast."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import socket

@@ -19,7 +19,7 @@ class Group:
     index: int
     prompt_ids: bytes
     sampling: Sampling | None
-    on_end: Callable[["Group", Failure | None], None]
+    on_end: Callable[[Group, Failure | None], None]
     """Called once, unless the group is cancelled."""
     media: Chat | Features | None = None
     session: str | None = None
@@ -27,10 +27,10 @@ class Group:
     """Given the group's index, a sample's index, and its new tokens, once and in order, up to those of its end."""
     on_done: Callable[[int, int, msgspec.Raw], None] | None = None
     """Given the same indices and a sample's whole `Completion`, without waiting for the rest of the group."""
-    samples: list["Sample"] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
     completions: dict[int, msgspec.Raw] = field(default_factory=dict)
     movable: bool = True
-    home: "Lane | None" = None
+    home: Lane | None = None
     strikes: int = 0
     """Engines lost under it since it last got further than before."""
     evacuated: bool = False
@@ -51,7 +51,7 @@ class Sample:
     streamed: list[Tokens] | None = None
     """The steps after `prefix` that `on_tokens` has been given."""
     furthest: int = 0
-    lane: "Lane | None" = None
+    lane: Lane | None = None
     ticket: int = 0
 
 
@@ -64,7 +64,7 @@ class Lane:
     """By ticket, oldest first."""
     records: list[bytes] = field(default_factory=list)
     suspect: Group | None = None
-    rank: tuple[float, int, "Lane"] | None = None
+    rank: tuple[float, int, Lane] | None = None
     """Its entry in the heap of open lanes. None while it takes no samples."""
 
     @property

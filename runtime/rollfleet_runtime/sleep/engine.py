@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 class Sleeper:
     """Each method does nothing to an engine that is there already."""
 
-    def __init__(self, llm: Any, weights: "EngineWeights | None") -> None:
+    def __init__(self, llm: Any, weights: EngineWeights | None) -> None:
         self._llm = llm
         self._weights = weights
         self._level = 0

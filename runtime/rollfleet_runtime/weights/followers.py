@@ -27,11 +27,11 @@ _SLOWEST_BYTES_PER_S = 10e6
 @dataclass
 class _Follower:
     target: WeightTarget
-    task: "asyncio.Task[None]" = field(init=False)
+    task: asyncio.Task[None] = field(init=False)
     staged: asyncio.Event = field(default_factory=asyncio.Event)
-    held: "asyncio.Task[None] | None" = None
+    held: asyncio.Task[None] | None = None
 
-    def hold(self) -> "asyncio.Task[None]":
+    def hold(self) -> asyncio.Task[None]:
         self.held = self.held or asyncio.create_task(self.target.begin_update())
         return self.held
 
@@ -134,7 +134,7 @@ class Followers:
         await call(follower.target, step.size, "commit", step.upload, step.version)
         follower.target.version = step.version
 
-    def _spawn(self, work: Any) -> "asyncio.Task[Any]":
+    def _spawn(self, work: Any) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)

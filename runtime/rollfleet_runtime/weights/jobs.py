@@ -62,7 +62,7 @@ class Jobs:
             async for _ in output:
                 pass
 
-    async def output(self, steps: list[Entry], task: Task, model_bytes: int) -> AsyncGenerator[bytes, None]:
+    async def output(self, steps: list[Entry], task: Task, model_bytes: int) -> AsyncGenerator[bytes]:
         patience = deadline_for(2 * model_bytes + sum(step.size for step in steps))
         async with self._exporting if isinstance(task, Export) else nullcontext():
             # Removed here, since a process that is killed cleans nothing up.
@@ -75,7 +75,7 @@ class Jobs:
                 shutil.rmtree(scratch, ignore_errors=True)
 
 
-async def _output(job: Job, patience: float) -> AsyncGenerator[bytes, None]:
+async def _output(job: Job, patience: float) -> AsyncGenerator[bytes]:
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-m", "rollfleet_runtime.weights.job", limit=_CHUNK, stdin=PIPE, stdout=PIPE, stderr=PIPE
     )

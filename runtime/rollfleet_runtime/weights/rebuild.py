@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -18,8 +17,6 @@ from rollfleet_runtime.weights.records import Manifest
 from rollfleet_runtime.weights.replica import Replica
 from rollfleet_runtime.weights.staging_area import StagingArea
 from rollfleet_runtime.weights.store import Store
-
-T = TypeVar("T")
 
 _PART_BYTES = 512 << 20
 
@@ -67,7 +64,7 @@ class Rebuild:
         prove(self.identity.catalog, zip(replica.shards, replica.measure(), strict=True), goal.digests, places)
 
 
-def in_parts(sizes: Iterable[tuple[T, int]]) -> list[list[T]]:
+def in_parts[T](sizes: Iterable[tuple[T, int]]) -> list[list[T]]:
     """A tensor that is larger than a part has one to itself."""
     parts: list[list[T]] = []
     filled = 0

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, batched, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -71,9 +71,8 @@ class Replica:
     def replay(self, blocks: Sequence[Block], fetch: Fetch) -> None:
         """Writes blocks as they come, in little memory. For weights that nothing is sampled from."""
         self._digests = []
-        blocks = self._wanted(blocks)
-        for first in range(0, len(blocks), _REPLAY_BATCH):
-            edits = self._edits(blocks[first : first + _REPLAY_BATCH], fetch)
+        for batch in batched(self._wanted(blocks), _REPLAY_BATCH, strict=False):
+            edits = self._edits(batch, fetch)
             with self._side_stream():
                 self._kernels.editor(edits)(True).tolist()
 

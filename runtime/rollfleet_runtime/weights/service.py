@@ -129,7 +129,7 @@ class WeightService:
     async def rollback(self, upload: str, version: int) -> Published:
         return await self._once(upload, lambda: self._rollback(upload, version))
 
-    async def export(self, version: int) -> AsyncGenerator[bytes, None]:
+    async def export(self, version: int) -> AsyncGenerator[bytes]:
         steps = self._steps_to(version)
         with self.history.holding(steps):
             async with aclosing(self._jobs.output(steps, Export(), self._lineage.catalog.nbytes)) as output:

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
 
@@ -10,7 +10,6 @@ from rollfleet.errors import StoreError
 from rollfleet_runtime.weights.files import Files
 from rollfleet_runtime.weights.records import FORMAT, MANIFEST, Entry, Identity, Manifest
 
-T = TypeVar("T")
 Shelf = Literal["versions", "snapshots"]
 
 _IDENTITY = "store.json"
@@ -83,7 +82,7 @@ class Store:
     def delete_upload(self, upload: str) -> None:
         self.files.delete(f"uploads/{upload}")
 
-    def _read(self, name: str, kind: type[T]) -> T:
+    def _read[T](self, name: str, kind: type[T]) -> T:
         try:
             return msgspec.json.decode(self.files.read(name), type=kind)
         except msgspec.DecodeError as error:

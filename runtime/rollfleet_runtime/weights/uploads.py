@@ -7,16 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 
 from rollfleet.errors import NotFoundError, StoreError, UnavailableError, WeightsError
 from rollfleet.weights.codec import reuse_freed_buffers
 from rollfleet_runtime.weights.history import History
 from rollfleet_runtime.weights.records import MANIFEST
 from rollfleet_runtime.weights.store import Store
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 IDLE_UPLOAD_S = 600.0
 # When space is short, what a killed trainer left goes sooner.
@@ -45,7 +41,7 @@ class Uploads:
         self._cached_bytes = 0
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="store")
 
-    async def io(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    async def io[**P, T](self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.wrap_future(self._threads.submit(work, *args, **kwargs))
 
     async def put(self, upload: str, name: str, payload: bytes, limit: int) -> None:

@@ -4,9 +4,7 @@ Neither has a name, so neither can be left behind by a process that is killed.
 """
 
 import ctypes
-import fcntl
 import mmap
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -16,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rollfleet.errors import InvalidRequestError, UnavailableError
+from rollfleet.weights.anonymous_files import anonymous_file, seal_at_size
 from rollfleet.weights.handover.protocol import SLOTS
 
 IPC_HANDLE_BYTES = 64
@@ -36,9 +35,8 @@ class Bucket:
 
 def shared_memory(slot_bytes: int) -> int:
     """A file descriptor. Its size is sealed, since shrinking it would crash the process that reads it."""
-    descriptor = os.memfd_create("rollfleet-handover", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(descriptor, SLOTS * slot_bytes)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+    descriptor = anonymous_file("rollfleet-handover")
+    seal_at_size(descriptor, SLOTS * slot_bytes)
     return descriptor
 
 

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
-from typing import Any, TypeVar
+from itertools import batched, chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +14,8 @@ from rollfleet.weights.codec import Words
 from rollfleet.weights.kernels import FIRST_FACTOR, POSITION_FACTOR, SECOND_FACTOR
 from rollfleet.weights.regions import Edit, Region, from_numpy, to_numpy
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 # More threads only contend for the GIL.
-THREADS = min(os.cpu_count() or 1, 8)
+THREADS = min(os.process_cpu_count() or 1, 8)
 _CHUNK = 1 << 17
 _TASK = 1 << 22
 _BATCHES = 8 * THREADS
@@ -54,12 +51,11 @@ def changes(new: torch.Tensor, old: torch.Tensor, most: int) -> tuple[torch.Tens
     return from_numpy(index.astype(np.int32)), from_numpy(after[index] - before[index])
 
 
-def _each(work: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
+def _each[T, R](work: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
     """In batches, since a thread takes longer to pick up a small tensor than to deal with it."""
-    size = len(tasks) // _BATCHES + 1
+    batches = batched(tasks, len(tasks) // _BATCHES + 1, strict=False)
     with ThreadPoolExecutor(THREADS) as threads:
-        batches = threads.map(lambda first: list(map(work, tasks[first : first + size])), range(0, len(tasks), size))
-        return list(chain.from_iterable(batches))
+        return list(chain.from_iterable(threads.map(lambda batch: list(map(work, batch)), batches)))
 
 
 def _chunks(start: int, stride: int, words: Words, size: int) -> Iterator[tuple[int, Words]]:
@@ -86,7 +82,7 @@ def _digest(start: int, stride: int, words: Words, mask: int = 0) -> tuple[int, 
     for at, chunk in _chunks(start, stride, words, _CHUNK):
         rows, columns = chunk.shape
         if offsets is None:
-            offsets = (np.arange(rows) * stride).astype(np.uint32)[:, None] + np.arange(columns, dtype=np.uint32)
+            offsets = np.add.outer((np.arange(rows) * stride).astype(np.uint32), np.arange(columns, dtype=np.uint32))
             offsets *= POSITION_FACTOR
         digest += _hash_sum(offsets[:rows, :columns] + np.uint32(at * POSITION_FACTOR % 2**32), chunk)
         masked = masked or (mask != 0 and (chunk & mask).max() == mask)

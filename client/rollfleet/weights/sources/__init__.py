@@ -3,8 +3,6 @@
 torch is imported only when a source is opened, so that `folder` can be used without it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 

@@ -1,15 +1,11 @@
 """What the publisher sees of a trainer: its tensors, its adapter, and the ranks that publish together."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-T = TypeVar("T")
 
 
 class Team(Protocol):
@@ -21,7 +17,7 @@ class Team(Protocol):
     @property
     def size(self) -> int: ...
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's small, picklable value, by rank. Any thread may call it, but ranks must call in one order."""
 
 
@@ -31,7 +27,7 @@ class Alone:
     rank = 0
     size = 1
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         return [value]
 
 

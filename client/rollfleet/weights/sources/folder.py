@@ -1,7 +1,5 @@
 """Checkpoint and adapter folders. Only safetensors are read: loading a pickle runs whatever code is in it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

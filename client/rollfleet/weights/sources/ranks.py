@@ -4,13 +4,11 @@ The channel is a Gloo group that torch.distributed does not know of. So any thre
 its own collectives, it works whatever state the GPU is in, and a rank that dies is noticed at once.
 """
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,7 +19,6 @@ from rollfleet.weights.sources.base import Alone, Team
 from rollfleet.weights.sources.held import instance_of, is_sharded
 from rollfleet.weights.sources.tree import DDP, FSDP1, FSDP2
 
-T = TypeVar("T")
 c10d: Any = dist.distributed_c10d  # Its stubs leave out stores and back ends.
 
 # Shorter than NCCL's own ten minutes, so that a rank which publishes alone is told why before the job is ended.
@@ -44,7 +41,7 @@ class GlooTeam:
         self._group: Any = None
         self._meeting = 0
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         try:
             data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
             longest = max(int(length) for length in self._all_gather(torch.tensor([len(data)], device="cpu")))

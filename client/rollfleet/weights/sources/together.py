@@ -2,22 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
 from rollfleet.errors import RollfleetError, WeightsError
 from rollfleet.weights.sources.base import Team
 
-T = TypeVar("T")
 
-
-def by_all(team: Team, step: Callable[[], T]) -> list[T]:
+def by_all[T](team: Team, step: Callable[[], T]) -> list[T]:
     """Each rank's result of a step. If it fails on any rank, it raises on all."""
     with _telling_of_failure(team):
         result = step()
     return _compare(team, result)
 
 
-def by_first(team: Team, step: Callable[[], T]) -> T:
+def by_first[T](team: Team, step: Callable[[], T]) -> T:
     result: T = by_all(team, lambda: step() if team.rank == 0 else None)[0]  # type: ignore[assignment]
     return result
 
@@ -42,7 +39,7 @@ def _telling_of_failure(team: Team) -> Iterator[None]:
         raise
 
 
-def _compare(team: Team, result: T) -> list[T]:
+def _compare[T](team: Team, result: T) -> list[T]:
     results = team.gather(result)
     for other in results:
         if isinstance(other, RollfleetError):

@@ -35,7 +35,7 @@ class Exchange:
 
     def sample(
         self, prompt: dict[str, Any], params: Any, sampling: Sampling, tokenizer: Any, session: str | None
-    ) -> AsyncGenerator[Any, None]:
+    ) -> AsyncGenerator[Any]:
         """vLLM's `RequestOutput`s for one prompt."""
         self._samples += sampling.n
         if self._samples > MAX_SAMPLES_PER_REQUEST:

@@ -50,7 +50,7 @@ class Outputs:
             self._steps.setdefault(news.sample, []).append(news.tokens)
             self._news.set()
 
-    async def read(self) -> AsyncGenerator[Any, None]:
+    async def read(self) -> AsyncGenerator[Any]:
         choices: dict[int, Choice] = {}
         finished = False
         while not finished:

@@ -59,7 +59,7 @@ class FleetEngine:
         session_id: str | None = None,
         reasoning_ended: bool | None = None,
         **_: Any,
-    ) -> AsyncGenerator[Any, None]:
+    ) -> AsyncGenerator[Any]:
         """Not a generator itself, so that a refusal comes before a stream has begun."""
         whole = params.output_kind == RequestOutputKind.FINAL_ONLY
         sampling = sampling_of(params, routed_experts=self._routes_experts and whole, reasoning_ended=reasoning_ended)

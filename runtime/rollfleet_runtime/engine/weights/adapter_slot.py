@@ -35,7 +35,7 @@ class AdapterSlot:
                 check_factors(shapes, self._catalog, self._loader.lora_config.max_lora_rank)
                 loaded = self._loader._load_adapter(LoRARequest(ADAPTER_NAME, ADAPTER_ID, folder))
                 self._slots._create_merged_loras_inplace(loaded)
-            except (WeightsError, MemoryError, OSError):
+            except WeightsError, MemoryError, OSError:
                 raise
             except Exception as error:
                 raise WeightsError(f"vLLM refuses the adapter: {error}".replace(folder, "it")) from error

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from itertools import chain
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import msgspec
 
@@ -26,8 +26,6 @@ from rollfleet_runtime.engine.weights.messages import (
 from rollfleet_runtime.weights.proof import prove, tensor_digests
 from rollfleet_runtime.weights.records import MANIFEST, Manifest
 from rollfleet_runtime.weights.targets import Description, Holding
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -214,7 +212,7 @@ class EngineWeights:
             if len(outcomes) == len(replies):
                 return outcomes
 
-    async def _ask(self, kind: type[T], method: str, *args: Any) -> list[T]:
+    async def _ask[T](self, kind: type[T], method: str, *args: Any) -> list[T]:
         return [msgspec.msgpack.decode(reply, type=kind) for reply in await self._llm.collective_rpc(method, args=args)]
 
     def _drop_staging(self) -> None:
@@ -237,7 +235,7 @@ class EngineWeights:
                 self.updating = False
 
 
-def _failed(task: "asyncio.Task[Manifest]") -> bool:
+def _failed(task: asyncio.Task[Manifest]) -> bool:
     return task.done() and (task.cancelled() or task.exception() is not None)
 
 

@@ -39,12 +39,12 @@ def make_scheduler(vllm_config: Any, **options: Any) -> Any:
     return kind(vllm_config=vllm_config, **options)
 
 
-def _commit_weights(core: Any, version: int, recompute: bool) -> "Future[None]":
+def _commit_weights(core: Any, version: int, recompute: bool) -> Future[None]:
     """If the swap fails the scheduler stays paused: nothing is sampled from weights that were not proved."""
     committed: Future[None] = Future()
     was_paused = core.is_scheduler_paused()
 
-    def swap(paused: "Future[None] | None") -> None:
+    def swap(paused: Future[None] | None) -> None:
         try:
             if paused:
                 paused.result()

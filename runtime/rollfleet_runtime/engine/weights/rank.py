@@ -13,6 +13,7 @@ import msgspec
 import torch
 
 from rollfleet.errors import WeightsError
+from rollfleet.weights.anonymous_files import anonymous_file
 from rollfleet.weights.kernels import digest_of
 from rollfleet.weights.kernels.cpu import THREADS
 from rollfleet.weights.regions import Region
@@ -54,7 +55,7 @@ class RankWeights:
     _host_copy: HostCopy | None = None
     _area: StagingArea | None = None
     _slot: AdapterSlot | None = None
-    _work: "Future[Outcome]"
+    _work: Future[Outcome]
 
     def load_model(self, **options: Any) -> None:
         with traced_loading(self.vllm_config) as self._loading:
@@ -90,7 +91,7 @@ class RankWeights:
             self._replica = Replica(setup.catalog, self._regions, self._area, threads)
         elif self.local_rank == 0:
             # One copy for all of a host's ranks, in memory that no size of /dev/shm limits.
-            descriptor = os.memfd_create("rollfleet-weights")
+            descriptor = anonymous_file("rollfleet-weights")
             self._host_copy = HostCopy.whole(setup.catalog, descriptor)
             if not self._loading.checkpoint.dummy:
                 self._host_copy.load(checkpoint_tensors(self._loading.checkpoint.folder))
