@@ -29,3 +29,13 @@ async def test_eight_engines_on_one_host_each_get_a_port_and_answer_only_to_thei
     assert await first_frame(servers[0], secrets[1]) is None
     for server in servers:
         server.close()
+
+
+async def test_an_engine_that_breaks_on_an_order_is_heard():
+    async def break_at_once(gateway):
+        await anext(gateway.frames())
+        gateway.send(Broken("its core has died"))
+
+    server = await listen("127.0.0.1", b"secret", break_at_once)
+    assert await first_frame(server, b"secret") == [Broken("its core has died")]
+    server.close()
