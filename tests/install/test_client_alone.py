@@ -1,6 +1,7 @@
 """The wheel, installed as the manual says into an environment that has nothing else."""
 
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -24,19 +25,21 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-@pytest.fixture(scope="module")
-def run(wheel, tmp_path_factory):
+@pytest.fixture(scope="module", params=["3.14", "3.15"])
+def run(request, wheel, tmp_path_factory):
     """Runs a program of the new environment, in an empty folder, with a fleet at hand."""
     folder = tmp_path_factory.mktemp("elsewhere")
-    subprocess.run([UV, "venv", "--python", sys.executable], cwd=folder, check=True)
+    subprocess.run([UV, "venv", "--python", request.param], cwd=folder, check=True)
     environment = os.environ | {
         "PATH": os.pathsep.join(map(str, (folder / ".venv/bin", UV.parent, os.environ["PATH"]))),
         "PYTHONDONTWRITEBYTECODE": "",
         "PYTHONPATH": "",
         "VIRTUAL_ENV": str(folder / ".venv"),
     }
-    # The locked versions are in uv's cache already.
-    source = {"SOURCE": wheel.as_uri(), "UV_CONSTRAINT": str(ROOT / "requirements/dev.txt")}
+    # The locked NumPy is the newest that vLLM allows, and has no build for 3.15.
+    constraints = folder / "constraints.txt"
+    constraints.write_text(re.sub(r"(?m)^numpy==.*", "", (ROOT / "requirements/dev.txt").read_text()))
+    source = {"SOURCE": wheel.as_uri(), "UV_CONSTRAINT": str(constraints)}
     subprocess.run(["bash", "-c", INSTALLS[0]], cwd=folder, env=environment | source, check=True)
     with SimulatedGateway() as gateway:
         environment |= {"ROLLFLEET_URL": gateway.url, "ROLLFLEET_TOKEN": TOKEN}
