@@ -141,6 +141,32 @@ def test_a_request_that_kills_engines_fails_alone():
     assert (failed, deaths, "out of memory" in failure.message) == (poison, 4, True)
 
 
+def lose_an_engine_after(pool, count):
+    pool.router.open(lane := Lane(64, [].append), 0)
+    records = msgspec.msgpack.encode({ticket: tokens(count) for ticket in lane.running})
+    pool.router.receive(lane, [Progress(records, True)])
+    pool.router.lose(lane, "killed")
+
+
+def test_a_group_that_starts_again_is_not_blamed_for_losses_on_its_way_back():
+    pool = Pool(0)
+    (group,) = pool.submit(seed=1)
+    for count in (300, 100, 200, 50, 250, 10):
+        lose_an_engine_after(pool, count)
+    pool.router.open(lane := Lane(64, [].append), 0)
+    pool.router.receive(lane, [Done(ticket, msgspec.Raw(b"\xc0")) for ticket in lane.running])
+    assert pool.ended == [(group, None)]
+
+
+def test_a_group_that_starts_again_and_always_kills_its_engine_still_fails():
+    pool = Pool(0)
+    pool.submit(seed=1)
+    for count in [300] + [299] * 15:
+        assert not pool.ended
+        lose_an_engine_after(pool, count)
+    assert "16 engines" in pool.ended[0][1].message
+
+
 def test_nothing_is_sent_while_any_hold_lasts():
     pool = Pool(1)
     pool.router.hold("paused")

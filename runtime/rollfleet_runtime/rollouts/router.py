@@ -86,8 +86,8 @@ class Router:
         self.close(lane)
         reported = lane.reported_tokens()
         note_progress(reported)
-        if crash is not None and (culprit := blame(lane)):
-            cause = f"it was running on {FATAL_STRIKES} engines when they failed. The last: {crash}"
+        if crash is not None and (culprit := blame(lane, reported)):
+            cause = f"it was running on {FATAL_STRIKES + culprit.excused} engines when they failed. The last: {crash}"
             self._end(culprit, Failure.of(SampleError(cause)))
         for group in {sample.group for sample in reported if sample.streamed and not sample.group.movable}:
             if not group.ended:

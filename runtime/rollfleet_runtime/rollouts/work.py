@@ -32,6 +32,7 @@ class Group:
     movable: bool = True
     home: Lane | None = None
     strikes: int = 0
+    excused: int = 0
     """Engines lost under it since it last got further than before."""
     evacuated: bool = False
     oldest_version: int = sys.maxsize
