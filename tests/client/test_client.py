@@ -73,7 +73,8 @@ def test_the_public_surface():
 def test_public_signatures_can_be_inspected_though_torch_is_imported_late():
     classes = [getattr(rollfleet, name) for name in rollfleet.__all__]
     methods = [method for each in classes for _, method in inspect.getmembers(each, inspect.isfunction)]
-    assert any("torch" in signature for signature in [str(inspect.signature(method)) for method in methods])
+    signatures = [str(inspect.signature(method)) for method in methods]
+    assert any("torch" in signature for signature in signatures)
 
 
 @pytest.mark.parametrize(

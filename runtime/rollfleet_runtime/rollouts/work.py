@@ -32,8 +32,9 @@ class Group:
     movable: bool = True
     home: Lane | None = None
     strikes: int = 0
-    excused: int = 0
     """Engines lost under it since it last got further than before."""
+    excused: int = 0
+    """Losses in its whole life that were not held against it, since it was sampling its way back."""
     evacuated: bool = False
     oldest_version: int = sys.maxsize
     """Of the tokens of its finished samples."""
